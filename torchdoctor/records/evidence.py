@@ -1,0 +1,35 @@
+"""What was seen of one target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torchdoctor.records.common import Observation
+from torchdoctor.records.job import Options, Target
+
+Kind = TypeVar("Kind", bound=Observation)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """An observation, and the device that it was made on: None where the device makes no difference."""
+
+    device: str | None
+    observation: Observation
+
+
+@dataclass(frozen=True)
+class Evidence:
+    target: Target
+    options: Options
+    sightings: tuple[Sighting, ...]
+
+    def of(self, kind: type[Kind]) -> Iterator[Kind]:
+        return (seen.observation for seen in self.sightings if isinstance(seen.observation, kind))
+
+    def first(self, kind: type[Kind]) -> Kind | None:
+        return next(self.of(kind), None)
+
+    def on(self, device: str) -> "Evidence":
+        """What holds on one device."""
+        return Evidence(self.target, self.options, tuple(s for s in self.sightings if s.device in (device, None)))

@@ -1,0 +1,21 @@
+"""Observations about training and evaluation modes, and what losses are given."""
+
+from dataclasses import dataclass
+
+from torchdoctor.records.common import Observation, Operation
+
+
+@dataclass(frozen=True)
+class DropoutInEval(Observation):
+    operation: Operation
+    probability: float
+    deliberate: bool
+
+
+@dataclass(frozen=True)
+class Squashed(Observation):
+    """The result of a softmax or sigmoid went into something that expects raw scores or logarithms."""
+
+    first: Operation
+    activation: str
+    second: Operation

@@ -1,0 +1,79 @@
+"""Observations about the diagnosis itself: what was found, assumed, skipped and finished."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchdoctor.records.common import Observation, Span
+from torchdoctor.records.job import Recipe, Target
+
+
+@dataclass(frozen=True)
+class Found(Observation):
+    targets: tuple[Target, ...]
+
+
+Source = Literal["flag", "file", "defaults", "guess"]
+
+
+@dataclass(frozen=True)
+class Given(Observation):
+    """The constructor's arguments or the inputs, and where they came from."""
+
+    what: Literal["init", "input", "argv"]
+    values: tuple[str, ...]
+    source: Source
+    at: Span | None = None
+
+
+@dataclass(frozen=True)
+class Resolved(Observation):
+    """The model can be built and called: the other jobs may start."""
+
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class Mentioned(Observation):
+    """The accelerators that the user's code names."""
+
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Remark(Observation):
+    """Worth telling, and no fault of the user's."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Gap(Observation):
+    """A probe that applies could not run. With `total`, not even forward did."""
+
+    reason: str
+    total: bool = False
+
+
+@dataclass(frozen=True)
+class Stage(Observation):
+    repeatable = True
+    name: str
+
+
+@dataclass(frozen=True)
+class OnDevice(Observation):
+    simulated: bool
+
+
+@dataclass(frozen=True)
+class Finished(Observation):
+    """The job ran to its end."""
+
+
+@dataclass(frozen=True)
+class Hardware(Observation):
+    torch_version: str
+    build: str
+    real_devices: tuple[str, ...]
+    mps_memory: int | None
+    native_writes_guarded: bool

@@ -1,0 +1,35 @@
+"""Sizes and counts as people read and write them."""
+
+import re
+from collections.abc import Sequence
+
+from torchdoctor.records.common import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", re.IGNORECASE | re.ASCII)
+
+
+def format_size(size: float) -> str:
+    for unit, name in (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"):
+        if abs(size) >= unit:
+            return f"{size / unit:,.2f} {name}"
+    return f"{size:.0f} B"
+
+
+def parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise UsageError(f"`{text}` is not a size: write 24GiB, 24GB or a number of bytes")
+    number, prefix, binary = match.groups()
+    scale = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+    return round(float(number) * scale)
+
+
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: Sequence[str], most: int = 4) -> str:
+    """Names in backticks, cut short."""
+    shown = ", ".join(f"`{name}`" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

@@ -1,0 +1,1 @@
+"""Read the user's code without running it. Both the command and its workers use this."""

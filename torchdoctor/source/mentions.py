@@ -1,0 +1,145 @@
+"""What the user's code says about a name or a place, where running it cannot tell."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+from torchdoctor.records.common import Span
+from torchdoctor.source import reading, syntax
+
+_GROWING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "appendleft", "put"}
+_EMPTYING_METHODS = {"clear", "pop", "popleft", "popitem"}
+_ACCELERATOR = re.compile(r"(cuda|mps)(:.*)?")
+
+
+def accelerators(file: str) -> set[str]:
+    """Those that the code names, in a string or as an attribute. Comments and prose do not count."""
+    words = (
+        node.attr if isinstance(node, ast.Attribute) else node.value
+        for node in ast.walk(reading.tree_or_empty(file))
+        if isinstance(node, ast.Attribute) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+    )
+    return {match[1] for word in words if (match := _ACCELERATOR.fullmatch(str(word)))}
+
+
+@functools.cache
+def _nodes(file: str) -> list[tuple[str, ast.AST]]:
+    """Every node, with the name of the function that it is in."""
+    found, pending = [], [("", reading.tree_or_empty(file))]
+    while pending:
+        function, node = pending.pop()
+        found.append((function, node))
+        inside = node.name if isinstance(node, syntax.FUNCTIONS) else function
+        pending += [(inside, child) for child in ast.iter_child_nodes(node)][::-1]  # type: ignore[misc]
+    return found
+
+
+def _named(node: ast.AST, name: str) -> bool:
+    while isinstance(node, ast.Subscript | ast.Call):
+        node = node.value if isinstance(node, ast.Subscript) else getattr(node.func, "value", node.func)
+    return syntax.last_name(node) == name
+
+
+def _outside_init(files: Iterable[str]) -> Iterator[tuple[str, ast.AST]]:
+    return ((file, node) for file in files for function, node in _nodes(file) if function != "__init__")
+
+
+def growing_lines(files: Iterable[str], name: str) -> list[Span]:
+    """Where something is added to a variable or attribute of this name."""
+    found = []
+    for file, node in _outside_init(files):
+        match node:
+            case ast.Call(func=ast.Attribute(value=owner, attr=verb)) if verb in _GROWING_METHODS and _named(owner, name):
+                found.append(reading.span_of(file, node))
+            case ast.AugAssign(target=target) | ast.Assign(targets=[ast.Subscript() as target]) if _named(target, name):
+                found.append(reading.span_of(file, node))
+            case ast.Assign(targets=[target], value=value) if _named(target, name) and _reads(value, name):
+                found.append(reading.span_of(file, node))
+    return found
+
+
+def emptying_lines(files: Iterable[str], name: str) -> list[Span]:
+    """Where an attribute of this name is emptied or replaced, other than in a constructor."""
+    found = []
+    for file, node in _outside_init(files):
+        match node:
+            case ast.Call(func=ast.Attribute(value=owner, attr=verb)) if verb in _EMPTYING_METHODS and _named(owner, name):
+                found.append(reading.span_of(file, node))
+            case ast.Delete(targets=targets) if any(_named(target, name) for target in targets):
+                found.append(reading.span_of(file, node))
+            case ast.Assign(targets=targets, value=value) if not _reads(value, name):
+                written = (part for target in targets for part in getattr(target, "elts", [target]))
+                if any(isinstance(part, ast.Attribute) and part.attr == name for part in written):
+                    found.append(reading.span_of(file, node))
+    return found
+
+
+def _reads(node: ast.AST, name: str) -> bool:
+    return any(syntax.last_name(inner) == name for inner in ast.walk(node))
+
+
+def is_attribute_read(files: Iterable[str], name: str, owner: type | None = None) -> bool:
+    """Whether code outside a constructor may read this attribute. `self.name` counts only in the owner's classes."""
+    classes = {kind.__name__ for kind in owner.__mro__} if owner else set()
+    for file in files:
+        definitions = [node for _, node in _nodes(file) if isinstance(node, ast.ClassDef)]
+        others = [node for node in definitions if node.name not in classes]
+        for function, node in _nodes(file):
+            if function == "__init__" or re.search("init|reset", function):
+                continue
+            if isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Load):
+                if syntax.dotted(node.value) != "self" or not any(_spans(other, node.lineno) for other in others):
+                    return True
+            elif isinstance(node, ast.Call) and _looks_up_by_name(node):
+                return True
+    return False
+
+
+def _looks_up_by_name(call: ast.Call) -> bool:
+    return syntax.last_name(call.func) == "getattr" and bool(call.args) and syntax.dotted(call.args[0]) == "self"
+
+
+def _spans(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def surroundings(place: Span) -> str:
+    """The lines just above a place, and the names and docstrings of what encloses it: where intent gets stated."""
+    words = list(reading.lines(place.file)[max(place.line - 4, 0) : max(place.end_line, place.line)])
+    for _, node in _nodes(place.file):
+        if isinstance(node, syntax.DEFINITIONS) and _spans(node, place.line):
+            words += [node.name, ast.get_docstring(node) or ""]
+    return "\n".join(words)
+
+
+def node_at(place: Span) -> ast.AST | None:
+    """The expression or simple statement that a span covers."""
+    for _, node in _nodes(place.file):
+        if isinstance(node, ast.expr | ast.stmt) and node.lineno == place.line and not hasattr(node, "body"):
+            found = reading.span_of(place.file, node)
+            if not place.column or found == place:
+                return node
+    return None
+
+
+def condition_at(place: Span) -> ast.expr | None:
+    """What an `assert`, a guarded `raise` or a call such as `_assert(...)` on this line tests."""
+    found = None
+    for _, node in _nodes(place.file):
+        if isinstance(node, ast.Assert | ast.If) and _spans(node, place.line):
+            found = node.test
+        elif isinstance(node, ast.Expr) and _spans(node, place.line) and "assert" in ast.unparse(node):
+            found = node.value
+    return found
+
+
+def is_attribute_set(files: Iterable[str], name: str) -> bool:
+    """Whether any code sets an attribute of this name, perhaps in a branch or a method that has not run."""
+    return any(
+        (isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Store))
+        or (isinstance(node, ast.Constant) and node.value == name)
+        or (isinstance(node, ast.Call) and syntax.last_name(node.func) in ("setattr", "add_module"))
+        for file in files
+        for _, node in _nodes(file)
+    )

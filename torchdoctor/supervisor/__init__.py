@@ -1,0 +1,1 @@
+"""Start, limit, time out and reap workers, and gather what they send."""

@@ -1,0 +1,58 @@
+"""The order of work for `check`: survey each file, examine each model, then size it and try it on each device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torchdoctor.records.common import Observation
+from torchdoctor.records.crash import Died
+from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.job import Job, Options, Target
+from torchdoctor.records.progress import Finished, Found, Gap, Resolved, Stage
+from torchdoctor.source.reading import Unreadable, heavy_imports, parse
+from torchdoctor.supervisor.pool import Pool
+
+Progress = Callable[[str], None]
+
+
+def gather(targets: Sequence[Target], options: Options, progress: Progress) -> list[Evidence]:
+    """Evidence for each model, in the order asked for. A file that yields no model stands in for them."""
+    seen: dict[Target, list[Sighting]] = {target: [] for target in targets}
+    models: dict[Target, tuple[Target, ...]] = {}
+    claimed: set[Target] = set()
+    with Pool() as pool:
+        for target in targets:
+            try:
+                pool.submit(Job("survey", target, options, libraries=heavy_imports(parse(target.file))))
+            except Unreadable as error:
+                seen[target].append(Sighting(None, Gap(str(error), total=True)))
+        for job, observation in pool.results():
+            if isinstance(observation, Found):
+                models[job.target] = tuple(model for model in observation.targets if model not in claimed)
+                claimed.update(observation.targets)
+                for model in models[job.target]:
+                    seen[model] = []
+                    pool.submit(replace(job, task="examine", target=model))
+            elif isinstance(observation, Resolved):
+                for follower in _followers(replace(job, recipe=observation.recipe)):
+                    pool.submit(follower)
+            if isinstance(observation, Stage):
+                progress(f"{job.target.name or 'file'}: {observation.name}")
+            else:
+                seen[job.target] += _sightings(job, observation)
+    return [Evidence(model, options, tuple(seen[model])) for t in targets for model in models.get(t, (t,))]
+
+
+def _followers(job: Job) -> list[Job]:
+    training = [replace(job, task="train", device=device) for device in job.options.devices]
+    return [replace(job, task="size", device="cuda"), *training]
+
+
+def _sightings(job: Job, observation: Observation) -> list[Sighting]:
+    if job.task == "train":
+        return [Sighting(job.device, observation)]
+    # Only a device's own job may say that the device is done, or that it killed the process.
+    if isinstance(observation, Finished):
+        return []
+    if isinstance(observation, Died) and job.task == "size":
+        return [Sighting(None, Gap("the training step could not be sized"))]
+    return [Sighting(None, observation)]

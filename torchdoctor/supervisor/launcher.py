@@ -1,0 +1,66 @@
+"""The warm worker, seen from outside. This module imports little, so the worker can start before the command line."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+# `-c` puts the working folder on the path, where a user's `random.py` would shadow the real one.
+_BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]];"
+    "from torchdoctor.worker.server import main; main(*sys.argv[2:])"
+)
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_early: list["Launcher"] = []
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.scratch = os.path.realpath(tempfile.mkdtemp(prefix="td"))  # short: a socket's path holds 108 bytes
+        self._log = os.path.join(self.scratch, "log")
+        with open(self._log, "wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, _PACKAGE_PARENT, self.scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=None if os.environ.get("TORCHDOCTOR_DEBUG") else log,
+                bufsize=0,
+                start_new_session=True,  # Ctrl+C is for the command, which then ends the workers itself
+            )
+        atexit.register(self.close)
+
+    def launch(self, folder: str) -> None:
+        """Run the job that lies in this folder of the scratch space."""
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # `failure` tells why
+            self._process.stdin.write(os.fsencode(os.path.basename(folder)) + b"\n")
+
+    def failure(self) -> str | None:
+        """The warm worker's last words, if it has died."""
+        if self._process.poll() is None:
+            return None
+        with open(self._log, errors="replace") as log:
+            lines = log.read().strip().splitlines()
+        return lines[-1] if lines else f"it exited with status {self._process.returncode}"
+
+    def close(self) -> None:
+        from torchdoctor.system import kill_tree
+
+        atexit.unregister(self.close)
+        if self._process.poll() is None:
+            kill_tree(self._process.pid)
+            self._process.wait()
+        assert self._process.stdin
+        self._process.stdin.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def start_early() -> None:
+    _early.append(Launcher())
+
+
+def obtain() -> Launcher:
+    return _early.pop() if _early else Launcher()

@@ -1,0 +1,129 @@
+"""Run jobs side by side, each in a process of its own, under a time limit for each target."""
+
+import os
+import pickle
+import shutil
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchdoctor import system
+from torchdoctor.records import wire
+from torchdoctor.records.common import Observation
+from torchdoctor.records.crash import Died
+from torchdoctor.records.job import Job, Target
+from torchdoctor.records.progress import Finished, Gap, Stage
+from torchdoctor.source.paths import shown
+from torchdoctor.supervisor import launcher
+from torchdoctor.supervisor.stacks import innermost_user_frame
+
+POLL_SECONDS = 0.004
+STACK_SECONDS = 0.2
+
+
+class WorkerError(Exception):
+    """No job can run, most often because torch cannot be imported."""
+
+
+@dataclass
+class _Running:
+    job: Job
+    folder: str
+    reader: wire.Reader
+    pid: int | None = None
+    stage: str = "starting"
+
+
+class Pool:
+    """Jobs may be submitted while `results` is being read. Those of earlier targets go first."""
+
+    def __init__(self, width: int | None = None) -> None:
+        self._launcher = launcher.obtain()
+        self._width = width or min(system.usable_cores(), 8)
+        self._waiting: dict[Target, list[Job]] = {}
+        self._order: dict[Target, int] = {}
+        self._running: list[_Running] = []
+        self._spent: Counter[Target] = Counter()
+        self._launched = 0
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for running in list(self._running):
+            self._retire(running)
+        self._launcher.close()
+
+    def submit(self, job: Job) -> None:
+        self._order.setdefault(job.target, len(self._order))
+        self._waiting.setdefault(job.target, []).append(job)
+
+    def results(self) -> Iterator[tuple[Job, Observation]]:
+        clock = time.monotonic_ns()
+        while self._waiting or self._running:
+            self._fill()
+            time.sleep(POLL_SECONDS)
+            now = time.monotonic_ns()
+            # A target pays only while it runs: not for importing torch, nor for its place in the queue.
+            for target in {running.job.target for running in self._running if running.pid}:
+                self._spent[target] += now - clock
+            clock = now
+            for running in list(self._running):
+                yield from ((running.job, seen) for seen in self._attend(running))
+            if self._running and (failure := self._launcher.failure()):
+                raise WorkerError(f"the worker could not start: {failure}")
+
+    def _fill(self) -> None:
+        while self._waiting and len(self._running) < self._width:
+            target = min(self._waiting, key=self._order.__getitem__)
+            job = self._waiting[target].pop(0)
+            if not self._waiting[target]:
+                del self._waiting[target]
+            self._launched += 1
+            folder = os.path.join(self._launcher.scratch, str(self._launched))
+            os.mkdir(folder)
+            with open(os.path.join(folder, wire.JOB), "wb") as file:
+                pickle.dump(job, file)
+            self._running.append(_Running(job, folder, wire.Reader(folder)))
+            self._launcher.launch(folder)
+
+    def _attend(self, running: _Running) -> Iterator[Observation]:
+        for record in running.reader.receive():
+            if isinstance(record, wire.Started):
+                running.pid = record.pid
+                continue
+            if isinstance(record, Stage):
+                running.stage = record.name
+            if isinstance(record, wire.Exited):
+                record = _death(running, record.code)
+            yield record
+            if isinstance(record, Finished | Died):
+                self._retire(running)
+                return
+        if running.pid and self._spent[running.job.target] > running.job.options.timeout * 1e9:
+            yield _time_out(running, running.pid)
+            self._waiting.pop(running.job.target, None)
+            self._retire(running)
+
+    def _retire(self, running: _Running) -> None:
+        if running.pid:
+            system.kill_tree(running.pid)
+        running.reader.close()
+        self._running.remove(running)
+        shutil.rmtree(running.folder, ignore_errors=True)
+
+
+def _death(running: _Running, code: int) -> Died:
+    name = {number.value: number.name for number in signal.Signals}.get(-code)
+    place = innermost_user_frame(running.folder, running.job.target)
+    return Died(name, None if name else code, running.stage, place)
+
+
+def _time_out(running: _Running, pid: int) -> Gap:
+    system.ask_for_stack(pid)
+    time.sleep(STACK_SECONDS)
+    place = innermost_user_frame(running.folder, running.job.target)
+    where = f", at {shown(place.file)}:{place.line}" if place else ""
+    return Gap(f"timed out after {running.job.options.timeout:g} s while {running.stage}{where} (--timeout)")

@@ -1,0 +1,103 @@
+"""Every call that differs between operating systems."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+
+import psutil
+
+# macOS forbids using its system frameworks, Metal among them, in a fork.
+CAN_FORK = sys.platform == "linux"
+_STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def lead_process_group() -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(PermissionError):
+            os.setpgid(0, 0)
+
+
+def kill_tree(pid: int) -> None:
+    """End a process and all that it started, with a signal that cannot be ignored."""
+    doomed = []
+    with contextlib.suppress(psutil.Error):
+        leader = psutil.Process(pid)
+        doomed = [leader, *leader.children(recursive=True)]
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):  # reaches orphans too, which are nobody's children
+            os.killpg(pid, signal.SIGKILL)
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def write_stacks_to(descriptor: int) -> None:
+    """On a fatal signal, or `ask_for_stack`. The handlers are native, so they work while Python is stuck."""
+    faulthandler.enable(descriptor, all_threads=False)
+    if sys.platform != "win32" and _STACK_SIGNAL:
+        faulthandler.register(_STACK_SIGNAL, descriptor, all_threads=True)
+
+
+def ask_for_stack(pid: int) -> None:
+    if _STACK_SIGNAL:
+        with contextlib.suppress(OSError):
+            os.kill(pid, _STACK_SIGNAL)
+
+
+def limit_memory(extra: int) -> None:
+    """Make an absurd request fail at once, instead of sending the machine into swap."""
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # RLIMIT_AS would also count the read-only mappings behind tensors without data.
+        limit, ceiling = psutil.Process().memory_info().data + extra, resource.getrlimit(resource.RLIMIT_DATA)[1]
+        if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+
+
+def map_zeros(size: int) -> object:
+    """A buffer that reads as zeros and costs no RAM. Read-only, since a stray write would quietly take some."""
+    import mmap
+
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size, access=mmap.ACCESS_READ)
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
+_NO_NEW_PRIVILEGES = 38
+
+
+def confine_writes(*writable: str) -> bool:
+    """Landlock: this thread and its descendants may change files only under these folders. False if unavailable."""
+    if sys.platform != "linux":
+        return False
+    libc = ctypes.CDLL(None)
+
+    def syscall(*arguments: int | bytes | None) -> int:
+        return int(libc.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
+
+    version = syscall(_CREATE_RULESET, None, 0, 1)
+    if version < 2:  # the first version refuses every move between folders, even allowed ones
+        return False
+    rights = (_WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if version >= 3 else 0)).to_bytes(8, sys.byteorder)
+    ruleset = syscall(_CREATE_RULESET, rights, len(rights), 0)
+    for folder in writable:
+        handle = os.open(folder, os.O_PATH)
+        syscall(_ADD_RULE, ruleset, 1, rights + handle.to_bytes(4, sys.byteorder), 0)
+        os.close(handle)
+    libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    confined = syscall(_RESTRICT_SELF, ruleset, 0) == 0
+    os.close(ruleset)
+    return confined

@@ -1,0 +1,1 @@
+"""Everything that imports torch or runs the user's code. It gathers evidence and judges none of it."""

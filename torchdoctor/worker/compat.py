@@ -1,0 +1,203 @@
+"""Every private torch API that the worker uses. Tested on torch 2.13 (CPU build) and 2.14 (CUDA build)."""
+
+import contextlib
+import functools
+import inspect
+import os
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+import torch.utils._python_dispatch
+import torch.utils._pytree
+
+_C = torch._C
+
+TensorBase = _C.TensorBase
+OpOverload = torch._ops.OpOverload
+DispatchKey = _C.DispatchKey
+DispatchKeySet = _C.DispatchKeySet
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+
+functions_off = _C.DisableTorchFunction
+functions_on = _C._EnableTorchFunction
+dispatch_off = _C._DisableTorchDispatch
+modes_removed = torch.utils._python_dispatch._disable_current_modes
+function_modes = torch.overrides._get_current_function_mode_stack
+no_torch_function = _C._disabled_torch_function_impl
+key_excluded = _C._ExcludeDispatchKeyGuard
+include_key = _C._dispatch_tls_set_dispatch_key_included
+kernels_registered_for = _C._dispatch_get_registrations_for_dispatch_key
+wrapper_tensor = torch.Tensor._make_wrapper_subclass
+
+running_node = _C._current_autograd_node
+next_node_number = _C._autograd._get_sequence_nr
+tree_map = torch.utils._pytree.tree_map
+
+parse_to = _C._nn._parse_to
+pad_packed = torch._pad_packed_sequence
+device_constructors = torch.utils._device._device_constructors
+
+RNNBase = torch.nn.modules.rnn.RNNBase
+RNNCellBase = torch.nn.modules.rnn.RNNCellBase
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+Dropout = torch.nn.modules.dropout._DropoutNd
+Convolution = torch.nn.modules.conv._ConvNd
+Loss = torch.nn.modules.loss._Loss
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_NO_FORWARD = torch.nn.Module.forward
+
+
+def has_forward(module_class: type) -> bool:
+    return getattr(module_class, "forward", _NO_FORWARD) is not _NO_FORWARD
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def in_custom_function() -> bool:
+    """`Function.apply` is the one common place where forward-mode differentiation is switched off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def version(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def saved_tensor_names(node: Any) -> list[str]:
+    return [name for name in dir(node) if name.startswith("_saved_")]
+
+
+def default_device() -> torch.device | None:
+    """`set_default_device` installs its mode below ours, so its effect must be looked up."""
+    return torch.utils._device.CURRENT_DEVICE
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def is_composite(operator: Any) -> bool:
+    name, has_kernel = operator.name(), _C._dispatch_has_kernel_for_dispatch_key
+    return bool(
+        _C._dispatch_has_kernel(name) and has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU")
+    )
+
+
+def run_composite(operator: Any, args: Any, kwargs: Any) -> Any:
+    return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """The object that stands for a tensor's memory. Call it with torch functions off."""
+    try:
+        return TensorBase.untyped_storage(tensor)
+    except (NotImplementedError, RuntimeError):
+        if _C._functorch.is_functorch_wrapped_tensor(tensor):
+            return storage_of(_C._functorch.get_unwrapped(tensor))
+        if tensor.layout == torch.strided or tensor.is_mkldnn:
+            return tensor
+        with dispatch_off():
+            return storage_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
+
+
+def sparse_indices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    with dispatch_off():
+        if tensor.is_sparse:
+            return (tensor.detach()._indices(),)
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return tensor.detach().crow_indices(), tensor.detach().col_indices()
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return tensor.detach().ccol_indices(), tensor.detach().row_indices()
+    return ()
+
+
+def swap_data(storage: Any, other: Any) -> None:
+    storage._swap_data_ptr_(other)
+
+
+def generator_key(generator: torch.Generator) -> int:
+    return int(generator._cdata)
+
+
+def redispatch(function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+    """Run a torch function that is written in Python, without its first hop back into the function mode."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, kinds, args, kwargs)
+    return _without_override_check(function)(*args, **kwargs)
+
+
+@functools.cache
+def _without_override_check(function: Any) -> Any:
+    checks = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
+    scope = {**function.__globals__, **checks}
+    clone = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+def wrap_saved_tensor_hooks(wrap: Callable[[Any], Any]) -> None:
+    push = _C._autograd._push_saved_tensors_default_hooks
+    _C._autograd._push_saved_tensors_default_hooks = lambda pack, unpack: push(wrap(pack), wrap(unpack))
+
+
+def replace_foreach_grouping(make: Callable[[Any], Any]) -> None:
+    _C._group_tensors_by_device_and_dtype = make(_C._group_tensors_by_device_and_dtype)
+
+
+def raw_function_apply() -> Any:
+    """Python in torch 2.13 and C in 2.14; either way a descriptor."""
+    return inspect.getattr_static(torch.autograd.Function, "apply")
+
+
+def refuse_cudnn() -> None:
+    """Makes `flatten_parameters`, which would call into cuDNN, do nothing."""
+    torch.backends.cudnn.m.is_acceptable = torch.backends.cudnn.is_acceptable = lambda tensor: False
+
+
+def disable_torchscript() -> None:
+    torch.jit._state.disable()
+
+
+def native_functions_file() -> str:
+    return os.path.join(os.path.dirname(torch.__path__[0]), "torchgen/packaged/ATen/native/native_functions.yaml")
+
+
+def keep_dynamo_out() -> None:
+    """Optimizers and checkpointing import dynamo, as slow as torch itself, only to tell it to stay away."""
+
+    def plain_step(step: Any) -> Any:
+        @functools.wraps(step)
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with torch.set_grad_enabled(self.defaults["differentiable"]):
+                return step(self, *args, **kwargs)
+
+        return run
+
+    import torch.utils.checkpoint
+
+    owners = [value for value in vars(torch.optim).values() if isinstance(value, type)]
+    for owner in (*owners, torch.utils.checkpoint):
+        for name, method in list(vars(owner).items()):
+            wrapper = getattr(getattr(method, "__code__", None), "co_name", None)
+            if wrapper == "_use_grad":
+                setattr(owner, name, plain_step(method.__wrapped__))
+            elif wrapper == "inner":
+                with contextlib.suppress(AttributeError):
+                    setattr(method.__wrapped__, "__dynamo_disable", method.__wrapped__)

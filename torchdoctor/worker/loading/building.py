@@ -1,0 +1,111 @@
+"""Build a candidate's model: as the file itself does, or from arguments given, found and guessed."""
+
+import ast
+import contextlib
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.job import Target
+from torchdoctor.source import reading, syntax
+from torchdoctor.source.program import Program
+from torchdoctor.worker.loading import arguments
+from torchdoctor.worker.loading.discovery import Candidate, Discovery, unchained
+from torchdoctor.worker.loading.session import Session, impatient
+
+CONVENTION = "get_init_inputs"
+
+
+class NotAModel(Exception):
+    pass
+
+
+class Builder:
+    """Each `build` starts from a fresh namespace, so that nothing a probe did is carried over."""
+
+    def __init__(self, target: Target, program: Program) -> None:
+        self.target, self._program = target, program
+        self.session = Session(target, program)
+        candidate = Discovery(self.session).named(target.name or "")
+        if candidate is None:
+            raise NotAModel(f"the file defines no `{target.name}`")
+        self.candidate: Candidate = candidate
+        self._used = False
+
+    @property
+    def follows_convention(self) -> bool:
+        return CONVENTION in self._program.functions
+
+    def callee(self) -> Any:
+        return self.session.evaluate(self.candidate.callee, self.candidate.statement)
+
+    def build(self, init: str | None) -> nn.Module:
+        """With None, exactly as the file does. Otherwise `init` adds to and overrides what the file provides."""
+        if self._used:
+            self.session = Session(self.target, self._program)
+        self._used = True
+        model = self._as_written() if init is None else self._with(init)
+        if not isinstance(model, nn.Module):
+            raise NotAModel(f"`{self.candidate.name}` gives a {type(model).__name__}, not an nn.Module")
+        return model
+
+    def known_arguments(self, init: str) -> dict[str, Any]:
+        signature = arguments.signature_of(self.callee())
+        known = {}
+        for args, kwargs in self._from_file(), self._from_text(init):
+            known |= signature.bind_partial(*args, **kwargs).arguments
+        return known
+
+    def _as_written(self) -> Any:
+        candidate, session = self.candidate, self.session
+        assert candidate.statement and candidate.call
+        if not candidate.variable or candidate.statement.hazard or candidate.statement.guards:
+            return session.evaluate(candidate.call, candidate.statement)
+        scope, name = candidate.variable
+        session.perform(candidate.statement)
+        if candidate.statement in session.failures:
+            raise session.failures[candidate.statement]
+        model = session.value_of(name, scope)
+        for later in self._program.later_writers(candidate.variable, candidate.statement.position):
+            if name not in later.binds:
+                session.perform(later)
+            elif syntax.dotted(unchained(getattr(later.node, "value", candidate.call))) != name:
+                break
+            elif isinstance(later.node, ast.Assign) and syntax.root_name(later.node.value) == name:
+                session.perform(later)  # `model = model.half()`
+        return model.module if isinstance(model, nn.DataParallel) else model
+
+    def _with(self, init: str) -> Any:
+        callee = self.callee()
+        if isinstance(callee, nn.Module):
+            return callee
+        bound = arguments.signature_of(callee).bind_partial()
+        bound.arguments.update(self.known_arguments(init))
+        return callee(*bound.args, **bound.kwargs)
+
+    def _from_file(self) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of the file's own call, less those that cannot be had, such as the size of a data set."""
+        if self.follows_convention:
+            given = list(self.session.evaluate(ast.Call(ast.Name(CONVENTION, ast.Load()), [], [])))
+            is_pair = len(given) == 2 and isinstance(given[0], list) and isinstance(given[1], dict)  # ParityBench's
+            return (given[0], given[1]) if is_pair else (given, {})
+        call, values = self.candidate.call, {}
+        if call is None:
+            return [], {}
+        names = list(arguments.signature_of(self.callee()).parameters)
+        positional = [] if any(isinstance(node, ast.Starred) for node in call.args) else call.args
+        for name, node in (*zip(names, positional, strict=False), *((k.arg, k.value) for k in call.keywords)):
+            with contextlib.suppress(Exception, SystemExit), impatient():
+                value = self.session.evaluate(node, self.candidate.statement)
+                values.update({name: value} if name else value)
+        return [], values
+
+    def _from_text(self, init: str) -> tuple[Any, dict[str, Any]]:
+        call = reading.parse_arguments(init)
+        self.session.prepare(call)
+        helpers = {"torch": torch, "nn": nn, "namespace": types.SimpleNamespace}
+        namespace = {**helpers, **vars(self.session.module), "arguments": lambda *args, **kwargs: (args, kwargs)}
+        args, kwargs = eval(compile(ast.Expression(call), "<--init>", "eval"), namespace)
+        return args, kwargs

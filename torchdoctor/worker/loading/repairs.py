@@ -1,0 +1,102 @@
+"""Change a guess at the inputs so as to meet a demand."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torchdoctor.records.inputs import TensorSpec
+from torchdoctor.worker.loading.demands import Demand
+from torchdoctor.worker.loading.inputs import map_leaves
+
+Guess = tuple[Any, ...]  # a value for each slot
+USUAL_SIDES = (28, 32, 48, 64, 84, 96, 112, 128, 160, 224, 256, 299, 320, 384, 512)
+MAX_ELEMENTS = 1 << 28
+
+
+def specs_in(guess: Guess) -> list[TensorSpec]:
+    found: list[Any] = []
+    map_leaves(guess, found.append)
+    return [leaf for leaf in found if isinstance(leaf, TensorSpec)]
+
+
+def edited(guess: Guess, edit: Callable[[TensorSpec], TensorSpec], slot: int | None = None) -> Guess:
+    def apply(leaf: Any) -> Any:
+        return edit(leaf) if isinstance(leaf, TensorSpec) else leaf
+
+    return tuple(map_leaves(value, apply) if slot in (None, index) else value for index, value in enumerate(guess))
+
+
+def _free_axes(spec: TensorSpec) -> list[int]:
+    return [axis for axis in range(len(spec.shape)) if axis != spec.batch_axis]
+
+
+def _resized(guess: Guess, old: int, new: int, slot: int | None = None, only_axis: int | None = None) -> Guess:
+    def resize(spec: TensorSpec) -> TensorSpec:
+        if isinstance(spec.fill, tuple):  # lengths follow the axis that they count
+            follows = spec.fill[0] == old and only_axis in (None, 1)
+            return replace(spec, fill=tuple(max(new - n, 1) for n in range(len(spec.fill)))) if follows else spec
+        axes = [axis for axis in _free_axes(spec) if spec.shape[axis] == old and only_axis in (None, axis)]
+        return replace(spec, shape=tuple(new if axis in axes else size for axis, size in enumerate(spec.shape)))
+
+    return edited(guess, resize, slot)
+
+
+def rebatched(guess: Guess, batch: int) -> Guess:
+    def resize(spec: TensorSpec) -> TensorSpec:
+        if spec.batch_axis is None:
+            return spec
+        shape = tuple(batch if axis == spec.batch_axis else size for axis, size in enumerate(spec.shape))
+        fill = tuple(max(spec.fill[0] - n, 1) for n in range(batch)) if isinstance(spec.fill, tuple) else spec.fill
+        return replace(spec, shape=shape, fill=fill)
+
+    return edited(guess, resize)
+
+
+def repaired(guess: Guess, demand: Demand) -> Iterator[Guess]:
+    for candidate in _repairs(guess, demand):
+        specs = specs_in(candidate)
+        if all(min(spec.shape, default=1) > 0 and math.prod(spec.shape) <= MAX_ELEMENTS for spec in specs):
+            yield candidate
+
+
+def _repairs(guess: Guess, demand: Demand) -> Iterator[Guess]:
+    specs = specs_in(guess)
+    sizes = list(dict.fromkeys(spec.shape[axis] for spec in specs for axis in _free_axes(spec)[::-1]))
+    if demand.kind == "bound":
+        yield edited(guess, lambda s: replace(s, below=min(s.below, demand.want)) if s.dtype == "i64" and s.below else s)
+    elif demand.kind == "grow":
+        for size in sizes[:2]:
+            yield _resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)
+    elif demand.kind == "size" and demand.got:
+        if demand.got in sizes:
+            yield from _directly(guess, demand)
+        yield from _indirectly(guess, demand, sizes, specs)
+
+
+def _directly(guess: Guess, demand: Demand) -> Iterator[Guess]:
+    if demand.meaning == "channels":
+        yield _resized(guess, demand.got, demand.want, only_axis=1)
+    yield _resized(guess, demand.got, demand.want)
+    for slot in range(len(guess)):
+        yield _resized(guess, demand.got, demand.want, slot)
+        for spec in specs_in((guess[slot],)):
+            yield from (_resized(guess, demand.got, demand.want, slot, axis) for axis in _free_axes(spec)[::-1])
+
+
+def _indirectly(guess: Guess, demand: Demand, sizes: list[int], specs: list[TensorSpec]) -> Iterator[Guess]:
+    """The size came from ours through a flatten, a stride or a concatenation."""
+    ratio = demand.want / demand.got
+    for size in sizes:
+        repeats = max(sum(spec.shape[axis] == size for axis in _free_axes(spec)) for spec in specs)
+        estimate = size * ratio ** (1 / repeats)
+        usual = sorted(USUAL_SIDES, key=lambda side: abs(math.log(side / estimate)))
+        is_exact = abs(estimate - round(estimate)) < 1e-6
+        if repeats > 1:
+            options = [round(estimate)] if is_exact and round(estimate) in USUAL_SIDES else []
+            options += [usual[0], round(estimate), usual[1]]
+        else:
+            options = [round(estimate)] * is_exact + [size + demand.want - demand.got, round(estimate)]
+        yield from (_resized(guess, size, option) for option in options)
+        if len(guess) > 1 and repeats == 1:
+            yield from (_resized(guess, size, size + demand.want - demand.got, slot) for slot in range(len(guess)))

@@ -1,0 +1,181 @@
+"""Work out a recipe: the flags, else the file's convention or own calls, else guesses. Each choice is reported."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import nn
+
+from torchdoctor.records.inputs import parse_input
+from torchdoctor.records.job import Options, Recipe
+from torchdoctor.records.progress import Given, Remark, Source
+from torchdoctor.source import reading
+from torchdoctor.worker import channel
+from torchdoctor.worker.loading import arguments, examples, failures, independence, subject
+from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
+from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.search import Outcome, Search
+from torchdoctor.worker.loading.subject import Subject
+from torchdoctor.worker.loading.trial import attempt
+from torchdoctor.worker.tracing import holdings, sites
+from torchdoctor.worker.tracing.tracer import failed_modules
+
+SMALL_BATCH, LARGE_BATCH = 4, 8
+
+
+class Unchecked(Exception):
+    """The model could not be run, and that may be no fault of its own. `model` is there if it could be built."""
+
+    def __init__(self, reason: str, model: nn.Module | None = None) -> None:
+        super().__init__(reason)
+        self.model = model
+
+
+class Broken(Exception):
+    """The model fails by itself."""
+
+    def __init__(self, error: BaseException, during: str, model: nn.Module | None = None) -> None:
+        self.error, self.during, self.model = error, during, model
+
+
+class Resolver:
+    def __init__(self, builder: Builder, options: Options) -> None:
+        self._builder, self._options = builder, options
+        self._refused: list[BaseException] = []  # by the constructor
+        self._attempts: list[list[Outcome]] = []
+        self._model: nn.Module | None = None
+        self._givens: list[tuple[Given, ...]] = []
+        self._init_guessed = False
+
+    def resolve(self) -> Subject:
+        for init, given in self._constructions():
+            if (model := self._build(init, given)) is None:
+                continue
+            self._model = self._model if self._model is not None else model
+            self._givens.append(given)
+            if found := self._find_inputs(model, init, given):
+                return found
+        raise self._verdict()
+
+    def _constructions(self) -> Iterator[tuple[str | None, tuple[Given, ...]]]:
+        builder, flag = self._builder, self._options.init or ""
+        call, given = builder.candidate.call, ()
+        if flag:
+            given = (Given("init", (flag,), "flag"),)
+        elif builder.follows_convention:
+            function = builder.session.program.functions[CONVENTION]
+            given = (Given("init", (f"{CONVENTION}()",), "file", reading.span_of(builder.target.file, function)),)
+        elif call:
+            text = " ".join(ast.unparse(call).split())
+            written = text if len(text) <= 80 else f"{ast.unparse(call.func)}(...)"
+            yield None, (Given("init", (written,), "file", reading.span_of(builder.target.file, call)),)
+            if self._model is not None:
+                return
+        try:
+            callee, known = builder.callee(), set(builder.known_arguments(flag))
+        except (Exception, SystemExit) as error:
+            cause = builder.session.root_cause(error)
+            if flag and not failures.is_of_the_machine(cause):
+                raise Unchecked(f"`--init` does not fit it: {failures.summary(cause)}") from error
+            self._refused.append(cause)
+            return
+        if not callable(callee):
+            raise NotAModel(f"`{builder.candidate.name}` is a {type(callee).__name__}, not a model")
+        for guess in [""] if isinstance(callee, nn.Module) else arguments.guesses(callee, known, builder.target.file):
+            self._init_guessed = bool(guess)
+            guessed = (Given("init", (guess,), "guess"),) if guess else ()
+            yield ", ".join(filter(None, (flag.rstrip(", "), guess))), given + guessed or (Given("init", (), "defaults"),)
+
+    def _build(self, init: str | None, given: tuple[Given, ...]) -> nn.Module | None:
+        channel.stage("building the model")
+        try:
+            return subject.build(self._builder, init, fits=None)
+        except NotAModel:
+            raise
+        except (Exception, SystemExit) as error:
+            channel.debug(error)
+            cause = self._builder.session.root_cause(error)
+        in_the_model = any(site.code.co_name != "<module>" for site in sites.raised_at(cause))
+        by_itself = in_the_model and not self._init_guessed and not self._is_from_another_statement(cause)
+        if not failures.is_of_the_machine(cause) and (by_itself or isinstance(cause, MemoryError)):
+            self._report(given)
+            raise Broken(cause, "construction")
+        self._refused.append(cause)
+        return None
+
+    def _is_from_another_statement(self, error: BaseException) -> bool:
+        session, own = self._builder.session, self._builder.candidate.statement
+        return any(failure is error and statement is not own for statement, failure in session.failures.items())
+
+    def _find_inputs(self, model: nn.Module, init: str | None, given: tuple[Given, ...]) -> Subject | None:
+        fits = subject.has_values(holdings.state_of(model))
+        recipe = Recipe(init, None, fits)
+        if self._options.inputs:
+            inputs = Inputs.from_specs(model, map(parse_input, self._options.inputs))
+            stated = Given("input", self._options.inputs, "flag")
+            return self._try_stated(model, inputs, replace(recipe, inputs=self._options.inputs), (*given, stated))
+        # The file's own inputs suit the file's own model, and perhaps no other.
+        if (init is None or self._builder.follows_convention) and (example := examples.find(self._builder)):
+            channel.stage("making the file's own inputs")
+            try:
+                inputs = examples.inputs_of(example, self._builder, model)
+            except (Exception, SystemExit) as error:
+                why = failures.summary(self._builder.session.root_cause(error))
+                channel.send(Remark(f"the inputs of the file's own call could not be made: {why}"))
+            else:
+                stated = Given("input", inputs.describe(), "file", example.span(self._builder))
+                return self._try_stated(model, inputs, recipe, (*given, stated))
+        channel.stage("running forward on guessed inputs")
+        search = Search(model, lambda: subject.build(self._builder, init, fits))
+        if (specs := search.run()) is None:
+            self._attempts.append(search.failures)
+            return None
+        self._report((*given, Given("input", specs, "guess" if specs else "defaults")))
+        return Subject.load(self._builder, replace(recipe, inputs=specs), fits)
+
+    def _try_stated(self, model: nn.Module, inputs: Inputs, recipe: Recipe, given: tuple[Given, ...]) -> Subject | None:
+        channel.stage("running forward")
+        lead, axis = independence.lead_of(inputs), inputs.batch_axis or 0
+        count = lead.shape[axis] if lead is not None and lead.dim() > max(axis, 1) else SMALL_BATCH
+        # One sample cannot show mixing, and batch norm refuses to train on it.
+        for batch in [SMALL_BATCH, None] if count == 1 or count > LARGE_BATCH else [None]:
+            trial = attempt(model.train(), subject.with_batch_of(inputs, batch) if batch else inputs)
+            if trial.error is None:
+                self._report(given)
+                return Subject.load(self._builder, replace(recipe, batch=batch), recipe.fits)
+            model = subject.build(self._builder, recipe.init, recipe.fits)
+        assert trial.error
+        cause = self._builder.session.root_cause(trial.error)
+        if self._init_guessed:
+            self._attempts.append([Outcome(given[-1].values, trial)])
+            return None
+        self._report(given)
+        if failures.is_of_the_machine(cause) or cause is not trial.error:
+            raise Unchecked(f"forward could not run: {failures.summary(cause)}", model)
+        if given[-1].source == "flag" and not sites.raised_at(cause) and len(failed_modules(cause)) < 2:
+            raise Unchecked(f"`--input` does not fit forward: {failures.summary(cause)}", model)
+        raise Broken(cause, "forward", model)
+
+    def _verdict(self) -> Exception:
+        if not self._attempts:
+            errors = self._refused
+            if all(map(failures.holds_for_any_arguments, errors)) and not self._is_from_another_statement(errors[0]):
+                return Broken(errors[0], "construction")
+            advice = "" if failures.is_of_the_machine(errors[0]) else "; give its arguments with --init"
+            return Unchecked(f"it could not be built: {failures.summary(errors[0])}{advice}")
+        certain = None if self._options.inputs else failures.certain_failure(self._attempts)
+        nearest = certain or failures.furthest(self._attempts[0])
+        assert nearest.trial.error
+        cause = self._builder.session.root_cause(nearest.trial.error)
+        source: Source = "flag" if self._options.inputs else "guess"
+        self._report((*self._givens[0], Given("input", nearest.specs, source)))
+        if certain and cause is nearest.trial.error:
+            return Broken(cause, "forward", self._model)
+        if failures.is_of_the_machine(cause):
+            return Unchecked(f"forward could not run: {failures.summary(cause)}", self._model)
+        return Unchecked(f"no guess got through forward; the nearest raised {failures.summary(cause)}", self._model)
+
+    @staticmethod
+    def _report(givens: tuple[Given, ...]) -> None:
+        for given in givens:
+            channel.send(given)

@@ -1,0 +1,202 @@
+"""Search for inputs that a model accepts, repairing each guess from the operation that refused it."""
+
+import heapq
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.inputs import InputSpec, TensorSpec
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.loading import independence, repairs, templates, vocabulary
+from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.repairs import Guess
+from torchdoctor.worker.loading.trial import Trial, attempt
+from torchdoctor.worker.tracing import holdings
+from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.tracer import unobserved
+
+ATTEMPTS_PER_TEMPLATE = 60
+ATTEMPTS_WITHOUT_PROGRESS = 14
+PATIENCE_SECONDS = 40
+DOUBTFUL_SUCCESSES = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    specs: tuple[str, ...]
+    trial: Trial
+
+
+class Search:
+    def __init__(self, model: nn.Module, rebuild: Callable[[], nn.Module]) -> None:
+        self._model, self._rebuild = model, rebuild
+        self._slots = templates.slots_of(model)
+        self._tried: set[str] = set()
+        self._deadline = time.monotonic() + PATIENCE_SECONDS
+        self.failures: list[Outcome] = []
+
+    def run(self) -> tuple[str, ...] | None:
+        """The best inputs found. A guess that mixes samples or gives NaN is kept only if no other does better."""
+        if not self._slots:
+            return () if self._attempt(()).error is None else None
+        found: list[tuple[int, Guess]] = []
+        for first in templates.first_inputs(self._model, self._slots[0].name):
+            if (guess := self._descend(first)) is not None:
+                guess = self._refine(guess)
+                found.append((self._doubts(guess), guess))
+                if found[-1][0] == 0 or len(found) == DOUBTFUL_SUCCESSES:
+                    break
+        if not found and (guess := self._with_fixed_batch()) is not None:
+            found.append((0, guess))
+        return self._spell(min(found, key=lambda pair: pair[0])[1]) if found else None
+
+    def _specs(self, guess: Guess) -> list[InputSpec]:
+        plain = repairs.edited(guess, lambda spec: replace(spec, batch_axis=None))
+        variadic = (slot.kind in (slot.VAR_POSITIONAL, slot.POSITIONAL_ONLY) for slot in self._slots)
+        named = zip(self._slots, variadic, plain, strict=True)
+        return [InputSpec(None if unnamed else slot.name, value) for slot, unnamed, value in named]
+
+    def _spell(self, guess: Guess) -> tuple[str, ...]:
+        return tuple(map(str, self._specs(guess)))
+
+    def _inputs(self, guess: Guess) -> Inputs:
+        return Inputs.from_specs(self._model, self._specs(guess))
+
+    def _attempt(self, guess: Guess, keep_graph: bool = False) -> Trial:
+        state = _state(self._model)
+        trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
+        if trial.error:
+            self.failures.append(Outcome(self._spell(guess), trial))
+        if _state(self._model) != state or not trial.is_finite:  # a lazy layer, a cache or a statistic remembers it
+            self._model = self._rebuild()
+        return trial
+
+    def _descend(self, first: Any) -> Guess | None:
+        """Best first, from one template: the guess whose parent got furthest is tried next."""
+        options = [templates.companions(slot, first) for slot in self._slots[1:]]
+        order = itertools.count()
+        queue: list[tuple[Any, int, Guess]] = [((), next(order), (first, *(values[0] for values in options)))]
+        stalled: Counter[int] = Counter()
+        accident = None
+        for _ in range(ATTEMPTS_PER_TEMPLATE):
+            while queue and repr(queue[0][2]) in self._tried:
+                heapq.heappop(queue)
+            if not queue or time.monotonic() > self._deadline:
+                break
+            guess = heapq.heappop(queue)[2]
+            self._tried.add(repr(guess))
+            trial = self._attempt(guess)
+            demands = trial.demands
+            if trial.error is None:
+                if not trial.refolded or any(templates.BATCH in output.shape for output in trial.outputs):
+                    return guess
+                accident, demands = accident or guess, [trial.refolded]
+            stalled[trial.progress] += 1
+            if stalled[trial.progress] > ATTEMPTS_WITHOUT_PROGRESS * len(self._slots):
+                if trial.progress == max(stalled):
+                    break
+                continue
+            miss = min((abs(math.log(d.want / d.got)) for d in demands if d.got and d.want), default=math.inf)
+            children = [child for demand in demands for child in repairs.repaired(guess, demand)]
+            for child in (*children[:4], *self._alternatives(guess, trial), *children[4:]):
+                heapq.heappush(queue, ((-trial.progress, miss), next(order), child))
+        return accident
+
+    def _alternatives(self, guess: Guess, trial: Trial) -> Iterator[Guess]:
+        """Other kinds of value for the later parameters, those not yet accepted first."""
+        accepted = {name for name, tensor in trial.inputs.tensors() if _number(tensor) in trial.consumed}
+        later = sorted(range(1, len(guess)), key=lambda index: self._slots[index].name in accepted)
+        columns = [[(i, value) for value in templates.companions(self._slots[i], guess[0])] for i in later]
+        for index, value in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*columns))):
+            yield (*guess[:index], value, *guess[index + 1 :])
+        if trial.error and not trial.demands:  # such as a loss that wants probabilities
+            yield _positive(guess)
+
+    def _with_fixed_batch(self) -> Guess | None:
+        """A model that holds its own batch size, in an attribute or a global."""
+        sizes = [value for module in self._model.modules() for value in _batch_sizes(module)]
+        for batch in list(dict.fromkeys([*sizes, 1]))[:2]:
+            for first in templates.first_inputs(self._model, self._slots[0].name)[:3]:
+                if (guess := self._descend(repairs.rebatched((first,), batch)[0])) is not None:
+                    return guess
+        return None
+
+    def _refine(self, guess: Guess) -> Guess:
+        """Use the whole vocabulary, the polarity of each mask that hides nothing, and values that give no NaN."""
+        trial = self._attempt(guess)
+        for index, slot in enumerate(self._slots):
+            tensors = [tensor for name, tensor in trial.inputs.tensors() if name == slot.name]
+            if bound := next((trial.tables[n] for n in map(_number, tensors) if n in trial.tables), None):
+                widen = repairs.edited(guess, lambda s: replace(s, below=bound) if s.below else s, index)  # noqa: B023
+                guess = widen if self._attempt(widen).error is None else guess
+            if vocabulary.role_of(slot.name) == "mask" and isinstance(guess[index], TensorSpec):
+                flipped = repairs.edited(guess, _flipped, index)
+                guess = min(guess, flipped, key=self._blindness)
+        if not self._attempt(guess).is_finite and (other := self._attempt(_positive(guess))).is_finite:
+            return guess if other.error else _positive(guess)
+        return guess
+
+    def _blindness(self, guess: Guess) -> tuple[bool, bool, int]:
+        """A mask of the wrong polarity gives NaN, or hides the inputs from some parameters."""
+        model = self._model
+        trial = self._attempt(guess, keep_graph=True)
+        outputs = [output for output in trial.outputs if output.requires_grad]
+        weights = [*(p for p in model.parameters() if p.requires_grad)]
+        blind = 0
+        if outputs and weights and trial.is_finite:
+            try:
+                loss = sum((output * torch.randn_like(output)).sum() for output in outputs)
+                gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+                with unobserved():
+                    blind = sum(gradient is None or not gradient.to_dense().any() for gradient in gradients)
+            except RuntimeError as error:  # the probes will meet it again, and report it
+                channel.debug(error)
+        return trial.error is not None, not trial.is_finite, blind
+
+    def _doubts(self, guess: Guess) -> int:
+        trial = self._attempt(guess)
+        if trial.error or trial.unbatched or self._attempt(repairs.rebatched(guess, templates.BATCH - 1)).error:
+            return 4
+        inputs, model = self._inputs(guess), self._model.eval()
+        with compat.functions_off():
+            if any(facts(output).blank for output in trial.outputs):
+                return 0
+        try:
+            effect = independence.effect_of_replacing(model, inputs, 0, independence.outputs_for(model, inputs))
+        except Exception as error:
+            channel.debug(error)
+            return int(not trial.is_finite)
+        return int(not trial.is_finite) + int(bool(effect.mixed))
+
+
+def _number(tensor: torch.Tensor) -> int:
+    with compat.functions_off():
+        return facts(tensor).number
+
+
+def _flipped(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, fill=type(spec.fill)(not spec.fill)) if isinstance(spec.fill, int) else spec
+
+
+def _positive(guess: Guess) -> Guess:
+    return repairs.edited(guess, lambda s: replace(s, below=1) if s.dtype == "f32" and s.fill is None else s)
+
+
+def _state(model: nn.Module) -> list[Any]:
+    """Changes if a forward pass leaves something behind that the next would see."""
+    shapes = [None if nn.parameter.is_lazy(t) else t.shape for t in (*model.parameters(), *model.buffers())]
+    kept = [holding.value.shape for holding in holdings.holdings(model) if isinstance(holding.value, torch.Tensor)]
+    return [*shapes, *kept]
+
+
+def _batch_sizes(module: nn.Module) -> list[int]:
+    code, scope = (getattr(type(module).forward, name, None) for name in ("__code__", "__globals__"))
+    named = {**{name: scope.get(name) for name in code.co_names}, **vars(module)} if code and scope else vars(module)
+    return [value for name, value in named.items() if vocabulary.BATCH_WORD.fullmatch(name) and type(value) is int]

@@ -1,0 +1,122 @@
+"""A model with its inputs, ready to be probed, and how a recipe becomes one."""
+
+import gc
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from torchdoctor.records.inputs import parse_input
+from torchdoctor.records.job import Recipe
+from torchdoctor.records.units import GIB, MIB
+from torchdoctor.worker import compat
+from torchdoctor.worker.loading import examples, independence, vocabulary
+from torchdoctor.worker.loading.building import Builder
+from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.tracing import holdings, layers, sites
+from torchdoctor.worker.tracing.storages import facts, ledger
+from torchdoctor.worker.weightless.kernel import weightless
+
+FIRST_ALLOWANCE = 128 * MIB  # enough for most models, and quick to fill for one that turns out to be huge
+
+
+def weights_limit() -> int:
+    """The largest model that is probed with values. Several jobs hold it at once, each with its gradients."""
+    return min(2 * GIB, int(psutil.virtual_memory().total) // 12)
+
+
+def working_limit() -> int:
+    return min(6 * GIB, int(psutil.virtual_memory().total) // 4)
+
+
+def has_values(tensors: Any) -> bool:
+    with compat.functions_off():
+        return not weightless.blanks_made or not any(facts(tensor).blank for tensor in tensors)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in holdings.state_of(model))
+
+
+def build(builder: Builder, init: str | None, fits: bool | None) -> nn.Module:
+    """With real weights if they fit. With None that is not known yet, so the model is first sized without them."""
+    weightless.allowance = working_limit() if fits else ledger.real_bytes + FIRST_ALLOWANCE
+    blanks_before = weightless.blanks_made
+    model = builder.build(init)
+    if fits is None and weight_bytes(model) <= weights_limit():
+        if weightless.blanks_made > blanks_before:
+            return build(builder, init, fits=True)
+        weightless.allowance = working_limit()
+    layers.name_layers(model)
+    return model
+
+
+@dataclass
+class Subject:
+    builder: Builder
+    recipe: Recipe
+    model: nn.Module
+    inputs: Inputs
+    device: str = "cpu"
+    lengths_on_device: bool = False
+    files: set[str] = field(default_factory=set)
+
+    @classmethod
+    def load(cls, builder: Builder, recipe: Recipe, fits: bool) -> "Subject":
+        model = build(builder, recipe.init, fits)
+        if recipe.inputs is None:
+            example = examples.find(builder)
+            assert example
+            inputs = examples.inputs_of(example, builder, model)
+        else:
+            inputs = Inputs.from_specs(model, map(parse_input, recipe.inputs))
+        return cls(builder, recipe, model, inputs)
+
+    def __post_init__(self) -> None:
+        methods = (getattr(type(module), "forward", None) for module in self.model.modules())
+        codes = (getattr(method, "__code__", None) for method in methods)
+        self.files = {self.builder.target.file, *(code.co_filename for code in codes if code)}
+        self.files = set(filter(sites.is_users, self.files))
+
+    def rebuild(self) -> None:
+        fits = has_values(holdings.state_of(self.model))
+        self.model = nn.Identity()
+        gc.collect()
+        self.model = build(self.builder, self.recipe.init, fits)
+
+    def move_to(self, device: str) -> None:
+        self.device = device
+        self.model.to(device)
+
+    def batch(self, inputs: Inputs | None = None) -> Inputs:
+        """A fresh copy on the device, since a model may change its inputs."""
+
+        def fresh(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            stays = vocabulary.role_of(name) == "lengths" and not self.lengths_on_device
+            moved = tensor.detach().clone() if stays else tensor.detach().to(self.device, copy=True)
+            return moved.requires_grad_(tensor.requires_grad)
+
+        return (inputs or self.inputs).changed(fresh)
+
+    def forward(self, inputs: Inputs | None = None) -> Any:
+        return self.batch(inputs).call(self.model)
+
+
+def with_batch_of(inputs: Inputs, size: int) -> Inputs:
+    """Cut or repeat the samples. Those without values get some."""
+    lead, axis = independence.lead_of(inputs), inputs.batch_axis or 0
+    assert lead is not None
+    count = lead.shape[axis]
+
+    def resize(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        along = next((a for a in (axis, 0, 1) if a < tensor.dim() and tensor.shape[a] == count), None)
+        if along is None:
+            return tensor
+        picked = tensor.detach().index_select(along, torch.arange(size, device=tensor.device) % count)
+        if not has_values([picked]):
+            picked = torch.rand_like(picked) if picked.is_floating_point() else torch.zeros_like(picked)
+        return picked.requires_grad_(tensor.requires_grad)
+
+    return inputs.changed(resize)

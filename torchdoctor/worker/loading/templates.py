@@ -1,0 +1,122 @@
+"""Inputs worth trying first, from the names of forward's parameters and from the model's layers."""
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from torchdoctor.records.inputs import TensorSpec
+from torchdoctor.source import reading
+from torchdoctor.worker import compat
+from torchdoctor.worker.loading import arguments, vocabulary
+from torchdoctor.worker.tracing import sites
+
+# Distinct, so that a size in an error identifies its axis, and an accidental broadcast fails.
+BATCH, STEPS, FEATURES, SIDE, FRAMES = 3, 7, 16, 32, 8
+FIRST_BOUND = 5
+
+
+def _floats(*sizes: int) -> TensorSpec:
+    return TensorSpec("f32", (BATCH, *sizes), batch_axis=0)
+
+
+def _integers(*sizes: int, below: int = FIRST_BOUND) -> TensorSpec:
+    return TensorSpec("i64", (BATCH, *sizes), below=below, batch_axis=0)
+
+
+FLAT, SEQUENCE, IMAGE = _floats(FEATURES), _floats(STEPS, FEATURES), _floats(3, SIDE, SIDE)
+VIDEO, TOKENS, IDS, SCALARS = _floats(3, FRAMES, SIDE, SIDE), _integers(STEPS), _integers(), _floats()
+_SHAPE_IN_WORDS = re.compile(r"[(\[]\s*((?:[\w*]+\s*[,x×]\s*)+[\w*]+)\s*[)\]]")
+
+
+def slots_of(model: nn.Module) -> list[inspect.Parameter]:
+    """The parameters of forward to fill: those required, else the first."""
+    if needed := arguments.required(model.forward):
+        return needed
+    parameters = list(arguments.signature_of(model.forward).parameters.values())
+    return [parameter for parameter in parameters[:1] if parameter.kind is not parameter.VAR_KEYWORD]
+
+
+def documented_axes(model: nn.Module) -> list[str]:
+    """The first shape with a batch axis that the model's docstrings or comments spell out."""
+    tree, code = arguments.source_tree(type(model)), getattr(model.forward, "__code__", None)
+    if not isinstance(tree, ast.ClassDef) or code is None or not sites.is_users(code.co_filename):
+        return []
+    rows = reading.lines(code.co_filename)
+    forward = next((node for node in tree.body if getattr(node, "name", None) == "forward"), None)
+    if not isinstance(forward, ast.FunctionDef):
+        return []
+    first = next((node for node in forward.body if not isinstance(getattr(node, "value", None), ast.Constant)), forward)
+    # Comments further down describe what the input has become.
+    opening = [*rows[forward.lineno - 1 : first.lineno - 1], *rows[tree.lineno : tree.body[0].lineno - 1]]
+    for shape in _SHAPE_IN_WORDS.findall("\n".join([*opening, ast.get_docstring(tree) or ""])):
+        axes = re.split(r"\s*,\s*|\s+[x×]\s+", shape)
+        if "self" not in axes and any(vocabulary.BATCH_WORD.fullmatch(axis) for axis in axes):
+            return axes
+    return []
+
+
+def first_inputs(model: nn.Module, name: str) -> list[Any]:
+    """Values for the first parameter, likeliest first."""
+    likely: list[TensorSpec] = []
+    role = vocabulary.role_of(name)
+    likely += {"tokens": [TOKENS, IDS], "image": [IMAGE]}.get(role, [])
+    rank = len(documented_axes(model))
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            likely.append(TOKENS)
+        elif isinstance(layer, compat.Convolution):
+            likely.append((SEQUENCE, IMAGE, VIDEO)[len(layer.kernel_size) - 1])
+        elif isinstance(layer, compat.RNNBase | nn.MultiheadAttention) or "attention" in type(layer).__name__.lower():
+            likely.append(SEQUENCE)
+    plain = list(dict.fromkeys([*likely, FLAT, SEQUENCE, IMAGE, TOKENS, IDS, VIDEO, SCALARS, _integers(STEPS, FRAMES)]))
+    plain.sort(key=lambda spec: bool(rank) and len(spec.shape) != rank)
+    return [*plain, *((spec, spec) for spec in plain[:3]), [IMAGE, _floats(3, 16, 16), _floats(3, 8, 8)]]
+
+
+def companions(parameter: inspect.Parameter, first: Any) -> list[Any]:
+    """Values for a later parameter that suit the first, likeliest first."""
+    lead = first if isinstance(first, TensorSpec) else first[0]
+    annotation = str(parameter.annotation).lower()
+    role = vocabulary.role_of(parameter.name)
+    if "tensor" not in annotation:
+        if "bool" in annotation or vocabulary.is_flag(parameter.name):
+            return [False, True]
+        if role == "number" or re.search(r"\b(int|float)\b", annotation) and "[" not in annotation:
+            return [0.5, 2, 0] if "float" in annotation or re.search("ratio|alpha|temp", parameter.name) else [2, 0, 0.5]
+    general = [lead, FLAT, SEQUENCE, TOKENS, IDS, IMAGE, SCALARS, 2, None]
+    return list(dict.fromkeys([*_for_role(role, lead), *general]))
+
+
+def _for_role(role: vocabulary.Role, lead: TensorSpec) -> Iterator[Any]:
+    sizes = lead.shape[1:]
+    steps = sizes[0] if sizes else STEPS
+    if role == "mask":
+        shapes = [(steps,), (1, steps), (1, 1, steps), (steps, steps), (1, steps, steps), (steps, 1)]
+        for shape in [(1, *sizes[1:]), *shapes] if len(sizes) > 2 else shapes:
+            yield TensorSpec("bool", (BATCH, *shape), fill=True, batch_axis=0)
+        yield replace(_floats(steps), fill=1)
+        yield TensorSpec("bool", (steps, steps), fill=True)
+    elif role == "lengths":
+        yield TensorSpec("i64", (BATCH,), fill=tuple(max(steps - n, 1) for n in range(BATCH)), batch_axis=0)
+    elif role == "labels":
+        classes = [_integers(below=2), _integers(steps, below=2), _integers(*sizes[1:], below=2)]
+        yield from [lead] if lead.dtype == "i64" else []
+        yield from (*classes, replace(lead, dtype="f32", below=1), replace(SCALARS, below=1), _floats(1))
+    elif role == "time":
+        yield from (IDS, replace(SCALARS, below=1), _floats(1))
+    elif role == "state":
+        layered = TensorSpec("f32", (1, BATCH, FEATURES + 2), batch_axis=1)
+        yield from (layered, (layered, layered), _floats(FEATURES + 2), (_floats(FEATURES + 2),) * 2)
+    elif role == "adjacency":
+        yield from (TensorSpec("f32", (BATCH, BATCH), below=1), replace(_floats(steps, steps), below=1))
+    elif role == "edges":
+        yield TensorSpec("i64", (2, STEPS), below=BATCH)
+    elif role == "tokens":
+        yield from (TOKENS, IDS)
+    elif role == "image":
+        yield IMAGE

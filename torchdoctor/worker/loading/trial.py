@@ -1,0 +1,73 @@
+"""One forward pass on trial inputs: how far it got, and whether a success was only an accident."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.worker import compat
+from torchdoctor.worker.loading.demands import Demand, demands_of
+from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.session import reseed
+from torchdoctor.worker.tracing.events import Call, tensors_within
+from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
+
+
+@dataclass
+class Trial:
+    inputs: Inputs
+    progress: int = 0
+    error: BaseException | None = None
+    demands: list[Demand] = field(default_factory=list)
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    unbatched: bool = False  # convolutions, RNNs and attention accept a lone sample, and so a wrong rank
+    refolded: Demand | None = None  # `view(-1, n)` made up another batch size
+    tables: dict[int, int] = field(default_factory=dict)  # an input's storage -> the smallest table that it indexes
+    consumed: set[int] = field(default_factory=set)  # storages that some operation accepted
+
+    @property
+    def is_finite(self) -> bool:
+        with unobserved():
+            return all(facts(t).blank or not t.is_floating_point() or not t.isnan().any() for t in self.outputs)
+
+
+class _Watcher(Observer):
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args and isinstance(args[0], torch.Tensor):
+            if isinstance(module, compat.RNNBase | nn.MultiheadAttention):
+                self._trial.unbatched |= args[0].dim() == 2
+            elif isinstance(module, compat.Convolution):
+                self._trial.unbatched |= args[0].dim() == len(module.kernel_size) + 1
+
+    def called(self, call: Call, result: Any) -> None:
+        trial = self._trial
+        if not call.outermost:
+            return
+        tensors = call.tensors()
+        trial.progress += 1 + 3 * any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+        trial.consumed.update(facts(tensor).number for tensor in tensors)
+        if call.name == "embedding":
+            number = facts(tensors[0]).number
+            trial.tables[number] = min(len(tensors[1]), trial.tables.get(number, math.inf))
+        elif call.name in ("view", "reshape") and result.dim() == 2 and call.args[1:2] == (-1,):
+            data = tensors[0]
+            if data.dim() > 2 and result.shape[0] != data.shape[0] and result.shape[1] != data.shape[-1]:
+                trial.refolded = trial.refolded or Demand("size", math.prod(data.shape[1:]), result.shape[1])
+
+
+def attempt(model: nn.Module, inputs: Inputs, keep_graph: bool = False) -> Trial:
+    trial = Trial(inputs.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)))
+    reseed(0)
+    try:
+        with tracer.watching(_Watcher(trial)):
+            output = trial.inputs.call(model)
+        trial.outputs = [tensor if keep_graph else tensor.detach() for tensor in tensors_within(output)]
+    except (Exception, SystemExit) as error:
+        trial.error, trial.demands = error, demands_of(error)
+    return trial

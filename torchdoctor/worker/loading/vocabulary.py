@@ -1,0 +1,86 @@
+"""What argument names usually mean."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One consistent set of sizes. Later ones satisfy more constraints: equal widths, then more divisors."""
+
+    channels_in: int
+    features_in: int
+    width: int
+    classes: int
+    image: int
+    patch: int
+    heads: int
+    list_length: int
+
+
+SCALES = (
+    Scale(channels_in=3, features_in=16, width=32, classes=10, image=32, patch=4, heads=4, list_length=4),
+    Scale(channels_in=32, features_in=32, width=32, classes=32, image=32, patch=4, heads=1, list_length=2),
+    Scale(channels_in=96, features_in=96, width=96, classes=10, image=64, patch=8, heads=2, list_length=3),
+    Scale(channels_in=3, features_in=256, width=256, classes=10, image=224, patch=16, heads=8, list_length=5),
+)
+
+_COUNT = r"(n|num|nb|no|number_of)_?"
+_NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
+    (r".*(drop|pdrop).*|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
+    (r".*(eps|epsilon)", lambda _: 1e-5),
+    (r"lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
+    (r".*(momentum|alpha|beta\d?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)", lambda _: 0.5),
+    (r".*(pad\w*_(idx|id|index|token\w*)|ignore_index|pad_?idx)|seed|.*rank|gpu|.*_id|.*_idx|index|idx", lambda _: 0),
+    (r".*(stride|dilation|groups?|ngpu|world_size|padding)s?|pad|s", lambda _: 1),
+    (r".*(kernel|filter_size|ksize|window).*|k|ks", lambda _: 3),
+    (r"(?!.*head_?(dim|size|width)|(d|dim)_.*).*heads?(_num|_count)?|h", lambda scale: scale.heads),
+    (r".*patch_?(size|height|width|len)", lambda scale: scale.patch),
+    (r".*(img|image|im|pic)_?(size|height|width|res\w*|dim)|.*resolution|height", lambda scale: scale.image),
+    (r".*batch_?(size)?|bs|bsz", lambda _: 3),
+    (r".*(vocab|token|word|alphabet|symbol|char|user|item|embeddings|dict).*(?<!_dim)(?<!emb_size)|v", lambda _: 100),
+    (r".*(seq\w*|len|length|positions?|position_embeddings|block_size|ctx|context\w*|timesteps|horizon)", lambda _: 64),
+    (r"(?!.*(size|dim|width|unit)).*(layer|block|depth|level|stack|repeat|stage|step|iter|hop|scale|factor|ratio|mult|"
+     r"expan|reduction|top_?k|order|degree).*|n|r", lambda _: 2),
+    (r".*experts?", lambda _: 4),
+    (rf".*(class|label|categor|action|tag).*|{_COUNT}cls", lambda scale: scale.classes),
+    (r"(\w+_)?(in|input|img|image)_?(channels?|chans?|chs?|c|nc|planes)|c_?in|nc|c1|channels?_(in|img)", lambda s: s.channels_in),
+    (rf"({_COUNT}|d_|dim_)?(in|inp|input|inputs|obs|state)(_?(features?|feats?|size|dims?))?", lambda s: s.features_in),
+]  # fmt: skip
+_FLAG = re.compile(
+    r"(use|is|has|with|do|add|return|apply|enable|no|need|share|tie)_.*|.*_first|"
+    r"(.*_)?(bias|bidirectional|bidir|pretrained|residual|causal|affine|inplace|verbose|training|bn|cuda|bilinear)"
+)
+
+
+def number_for(name: str, scale: Scale) -> float:
+    lowered = name.lower().strip("_")
+    return next((value(scale) for pattern, value in _NUMBERS if re.fullmatch(pattern, lowered)), scale.width)
+
+
+def is_flag(name: str) -> bool:
+    return bool(_FLAG.fullmatch(name.lower()))
+
+
+Role = Literal["mask", "lengths", "labels", "time", "state", "adjacency", "edges", "tokens", "image", "number", "any"]
+_ROLES: list[tuple[str, Role]] = [
+    (r".*mask.*|.*padding|is_pad.*", "mask"),
+    (r"(.*_)?(len|lens|length|lengths|seqlens?)", "lengths"),
+    (r"edge_index|edges", "edges"),
+    (r"adj.*|a|a_hat|laplacian", "adjacency"),
+    (r"(.*_)?(labels?|targets?|gt|truth|true|class|classes)|y", "labels"),
+    (r"t|time|times|timesteps?|time_steps?|sigma|noise_level", "time"),
+    (r"(prev_|last_|init_|initial_)?(hidden|hiddens|hidden_state|hx|h0|c0|h_0|h_prev|hc|cell|states?|carry)", "state"),
+    (r".*(token|_ids?|word|char|sentence|text|caption|indices).*|ids?|idx|users?|items?", "tokens"),
+    (r".*(img|image|pixel|frame|photo|picture).*", "image"),
+    (r"(n|num|max)_.*|.*_(size|ratio|rate|prob|scale)|temperature|alpha|beta|steps?|epoch|start_pos|depth", "number"),
+]
+
+
+def role_of(name: str) -> Role:
+    return next((role for pattern, role in _ROLES if re.fullmatch(pattern, name.lower())), "any")
+
+
+BATCH_WORD = re.compile(r"b|bs|bsz|bz|(n_?|num_|mini_?|train_)?batch(_?(size|sz|dim|len))?|(n|num)_samples", re.IGNORECASE)

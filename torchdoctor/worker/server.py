@@ -1,0 +1,100 @@
+"""The warm worker: import torch once, then start a process for each job whose folder is named on standard input."""
+
+import contextlib
+import gc
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import threading
+import warnings
+
+from torchdoctor import system
+from torchdoctor.records import wire
+from torchdoctor.records.job import Job
+
+
+def main(scratch: str, only_job: str | None = None) -> None:
+    if only_job:
+        _warm_up()
+        _work(os.path.join(scratch, only_job))
+    if system.CAN_FORK:
+        _warm_up()
+    workers: set[int] = set()
+    # Unbuffered, because a fork must not inherit a reader that holds its lock or the next job's name.
+    for name in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
+        _start(os.path.join(scratch, os.fsdecode(name).strip()), workers)
+    # Standard input has closed: the command was killed, and could not tidy up.
+    for pid in list(workers):
+        system.kill_tree(pid)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _warm_up() -> None:
+    gc.disable()  # a third of the import is otherwise spent collecting
+    warnings.simplefilter("ignore")
+    import torch
+
+    from torchdoctor.worker import compat, tasks  # noqa: F401
+
+    torch.set_num_threads(1)  # a fork hangs after a threaded operation
+    compat.keep_dynamo_out()
+    sys.dont_write_bytecode = True  # no `__pycache__` among the user's files
+    gc.freeze()
+    gc.enable()
+
+
+def _start(folder: str, workers: set[int]) -> None:
+    writer = wire.Writer(folder)
+    if system.CAN_FORK:
+        _import_once(_job_in(folder).libraries)
+        if (pid := os.fork()) == 0:
+            _work(folder)
+
+        def wait() -> int:
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    else:
+        process = subprocess.Popen([*sys.orig_argv, os.path.basename(folder)], stdin=subprocess.DEVNULL)
+        pid, wait = process.pid, process.wait
+
+    def reap() -> None:
+        writer.send(wire.Exited(wait()))
+        writer.close()
+        workers.discard(pid)
+
+    workers.add(pid)
+    threading.Thread(target=reap, daemon=True).start()
+
+
+_imported: set[str] = set()
+
+
+def _import_once(statements: tuple[str, ...]) -> None:
+    for statement in statements:
+        if statement not in _imported:
+            _imported.add(statement)
+            gc.disable()
+            with contextlib.suppress(Exception):  # the job reports it, if the model needs it
+                exec(statement, {})
+            gc.freeze()
+            gc.enable()
+
+
+def _job_in(folder: str) -> Job:
+    with open(os.path.join(folder, wire.JOB), "rb") as file:
+        job: Job = pickle.load(file)
+    return job
+
+
+def _work(folder: str) -> None:
+    status = 1
+    try:
+        from torchdoctor.worker import tasks
+
+        system.lead_process_group()
+        tasks.perform(_job_in(folder), folder)
+        status = 0
+    finally:
+        os._exit(status)  # skips the user's exit handlers, and torch's slow teardown

@@ -1,0 +1,93 @@
+"""Where each module was built and each of its attributes set, and what it is called in its model."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.common import Layer, Weight
+from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing.sites import Site
+
+# A plain number in the module's `__dict__`: it survives `deepcopy`, and a pickled model does not need us to load.
+_KEY = "_torchdoctor_birth"
+_births: list["Birth"] = []
+_paths: dict[int, str] = {}
+
+
+class Birth:
+    __slots__ = "assigned", "in_forward", "site"
+
+    def __init__(self, site: Site | None, in_forward: bool) -> None:
+        self.site, self.in_forward = site, in_forward
+        self.assigned: dict[str, Site] = {}
+
+
+_UNKNOWN = Birth(None, False)
+
+
+def birth(module: nn.Module) -> Birth:
+    number = vars(module).get(_KEY, len(_births))
+    return _births[number] if number < len(_births) else _UNKNOWN
+
+
+def is_builtin(module: nn.Module) -> bool:
+    return bool(type(module).__module__.startswith("torch."))
+
+
+def name_layers(model: nn.Module, prefix: str = "") -> None:
+    _paths.update((id(module), path) for path, module in model.named_modules(prefix=prefix))
+
+
+def path_of(module: nn.Module) -> str:
+    return _paths.get(id(module)) or type(module).__name__
+
+
+def describe(module: nn.Module) -> Layer:
+    return Layer(type(module).__name__, path_of(module), sites.span_of(birth(module).site), is_builtin(module))
+
+
+def site_of_attribute(module: nn.Module, name: str) -> Site | None:
+    born = birth(module)
+    return born.assigned.get(name) or born.site
+
+
+def weight(model: nn.Module, name: str) -> Weight:
+    owner, _, attribute = name.rpartition(".")
+    return Weight(name, sites.span_of(site_of_attribute(model.get_submodule(owner), attribute)))
+
+
+def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) -> None:
+    real_init, real_set, real_buffer = nn.Module.__init__, nn.Module.__setattr__, nn.Module.register_buffer
+
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        real_init(self, *args, **kwargs)
+        frame: Any = sys._getframe(1)
+        # The module was built where its class was called, not at its own `super().__init__()`.
+        while frame.f_back and frame.f_code.co_name == "__init__" and _is_method_of(frame, self):
+            frame = frame.f_back
+        frame = sites.user_frame(frame)
+        vars(self)[_KEY] = len(_births)
+        _births.append(Birth(sites.site_of(frame) if frame else None, in_forward()))
+        built(self)
+
+    def note(module: nn.Module, name: str) -> None:
+        frame = sys._getframe(2)
+        if sites.is_users(frame.f_code.co_filename) and (born := birth(module)) is not _UNKNOWN:
+            born.assigned[name] = sites.site_of(frame)
+
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        real_set(self, name, value)
+        note(self, name)
+
+    def register_buffer(self: nn.Module, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        real_buffer(self, name, tensor, persistent)
+        note(self, name)
+
+    nn.Module.__init__, nn.Module.__setattr__, nn.Module.register_buffer = init, set_attribute, register_buffer
+
+
+def _is_method_of(frame: Any, instance: object) -> bool:
+    return any(getattr(vars(kind).get("__init__"), "__code__", None) is frame.f_code for kind in type(instance).__mro__)

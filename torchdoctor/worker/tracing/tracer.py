@@ -1,0 +1,281 @@
+"""The two modes, and the observers that they serve."""
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from torchdoctor.worker import compat
+from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of
+from torchdoctor.worker.tracing.storages import facts, ledger
+
+_Tensor, _Base = torch.Tensor, compat.TensorBase
+_PROPERTIES = "shape ndim dtype requires_grad grad_fn is_leaf layout is_sparse is_nested is_meta is_quantized _version"
+_METHODS = "size dim numel stride is_floating_point is_complex is_contiguous element_size storage_offset"
+# Questions about a tensor that are the same on every device, and very frequent.
+_INERT = {
+    *(getattr(_Base, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(_Base, name) for name in _METHODS.split()),
+    torch.is_complex,
+    torch.is_floating_point,
+    _Tensor.__hash__,
+    _Tensor.__len__,
+}
+# These call back into the user's code, whose calls are then outermost ones again.
+BACKWARDS = {_Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_FAILED_CALLS, _FAILED_MODULES = "_torchdoctor_calls", "_torchdoctor_modules"
+
+
+class Observer:
+    """Override what is needed. Methods run with torch functions off; compute on tensors under `unobserved`."""
+
+    def calling(self, call: Call) -> None: ...
+    def called(self, call: Call, result: Any) -> None: ...
+    def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
+        """`outputs` are the tensors that the operator made or wrote."""
+
+    def viewed(self, name: str, base: torch.Tensor) -> None: ...
+    def built(self, module: nn.Module) -> None: ...
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def left(self, module: nn.Module, output: Any) -> None: ...
+
+
+Watcher = TypeVar("Watcher", bound=Observer)
+_EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.origin: Origin | None = None
+        self.python_function: Any = None
+        self.modules: list[nn.Module] = []
+
+
+class Tracer:
+    """One for the process. The layers above plug in through `answers`, `handled`, `place` and `kernel`."""
+
+    def __init__(self) -> None:
+        self.running = _Running()
+        self.answers: dict[Any, Callable[..., Any]] = {}  # calls that are answered with no observer told
+        self.handled: set[Any] = set()  # Python functions that `place` wants whole
+        self.place: Callable[[Call], Any] = lambda call: call.function(*call.args, **call.kwargs)
+        self.kernel: Callable[[Op], Any] = Op.run
+        self.on_thread_start: list[Callable[[], None]] = []
+        self._observers: list[Observer] = []
+        self.listeners: dict[str, list[Any]] = {event: [] for event in _EVENTS}
+
+    def add(self, observer: Watcher) -> Watcher:
+        self.replace_observers([*self._observers, observer])
+        return observer
+
+    def remove(self, observer: Observer) -> None:
+        self.replace_observers([other for other in self._observers if other is not observer])
+
+    def replace_observers(self, observers: list[Observer]) -> list[Observer]:
+        previous, self._observers = self._observers, observers
+        self.listeners = {
+            event: [getattr(o, event) for o in observers if getattr(type(o), event) is not getattr(Observer, event)]
+            for event in _EVENTS
+        }
+        return previous
+
+    @contextlib.contextmanager
+    def watching(self, observer: Watcher) -> Iterator[Watcher]:
+        try:
+            yield self.add(observer)
+        finally:
+            self.remove(observer)
+
+    def tell(self, event: str, *details: Any) -> None:
+        if listeners := self.listeners[event]:
+            with compat.functions_off():
+                for listener in listeners:
+                    listener(*details)
+
+    def origin_here(self, name: str, depth: int = 2) -> Origin:
+        caller = sys._getframe(depth)
+        frame = sites.user_frame(caller)
+        # A function written in Python reaches the mode through two frames of torch's own.
+        while caller.f_back and caller is not frame and _is_entry(caller, name):
+            caller = caller.f_back
+        modules = self.running.modules
+        return Origin(name, sites.site_of(frame) if frame else None, caller is frame, modules[-1] if modules else None)
+
+
+tracer = Tracer()
+
+
+def _is_entry(frame: types.FrameType, name: str) -> bool:
+    return frame.f_code.co_name in ("handle_torch_function", "wrapped", "fn", name)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own arithmetic: no mode sees it and no graph records it."""
+    with compat.functions_off(), compat.dispatch_off(), torch.no_grad():
+        yield
+
+
+def failed_calls(error: BaseException) -> list[Call]:
+    """The torch calls that an exception passed through, innermost first."""
+    return getattr(error, _FAILED_CALLS, [])
+
+
+def failed_modules(error: BaseException) -> list[tuple[nn.Module, tuple[Any, ...]]]:
+    """The modules that an exception passed through, with their arguments, innermost first."""
+    return getattr(error, _FAILED_MODULES, [])
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "?")
+    if name in ("__get__", "__set__"):
+        return getattr(function.__self__, "__name__", "?") + ("=" if name == "__set__" else "")
+    return name
+
+
+class _Calls(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _INERT:
+            return function(*args, **kwargs)
+        if answer := tracer.answers.get(function):
+            with compat.functions_off():
+                return answer(function, *args, **kwargs)
+        running, name = tracer.running, _name_of(function)
+        outer = running.origin
+        call = Call(function, name, args, kwargs, outer or tracer.origin_here(name), outer is None)
+        running.origin = None if function in BACKWARDS else call.origin
+        try:
+            tracer.tell("calling", call)
+            result = self._enter(call, kinds) if self._can_enter(function, kinds) else tracer.place(call)
+            tracer.tell("called", call, result)
+        except Exception as error:
+            vars(error).setdefault(_FAILED_CALLS, []).append(call)
+            raise
+        finally:
+            running.origin = outer
+        return result
+
+    @staticmethod
+    def _can_enter(function: Any, kinds: Any) -> bool:
+        if type(function) is not types.FunctionType or function in tracer.handled:
+            return False
+        if function not in BACKWARDS and any(kind is not _Tensor for kind in kinds):
+            return False  # a subclass has its own say
+        # The `super()` call inside `Tensor.unflatten` and its like arrives here as the same function.
+        return not (tracer.running.python_function is function and hasattr(_Base, function.__name__))
+
+    def _enter(self, call: Call, kinds: Any) -> Any:
+        """A mode is off inside the function that it handles: switch it on again."""
+        running = tracer.running
+        outer, running.python_function = running.python_function, call.function
+        try:
+            with self:
+                return compat.redispatch(call.function, kinds, call.args, call.kwargs)
+        finally:
+            running.python_function = outer
+
+
+class _Ops(compat.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports dynamo
+
+    def __torch_dispatch__(self, operator: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for kind in kinds:
+            if kind.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
+                return NotImplemented  # let the subclass unwrap itself first
+        with compat.functions_off():
+            if not isinstance(operator, compat.OpOverload):
+                return operator(*args, **kwargs)
+            info = info_of(operator)
+            if info.is_composite:  # arrives whole only under `inference_mode`: open it up, as autograd would
+                with self:
+                    return compat.run_composite(operator, args, kwargs)
+            if info.is_view:
+                for listener in tracer.listeners["viewed"]:
+                    listener(info.name, args[0])
+                return operator(*args, **kwargs)
+            op = Op(operator, info, args, kwargs, tracer.running.origin)
+            if op.origin is None and not compat.in_backward():  # `torch.Tensor(3)` and its like skip the other mode
+                op.origin = tracer.origin_here(info.name)
+            result = tracer.kernel(op)
+            outputs = op.fresh(result)
+            for tensor in op.written():
+                outputs.append(tensor)
+                if tensor.layout == torch.strided and not tensor.is_meta:  # `resize_` and `out=` may grow it
+                    ledger.resize(facts(tensor), compat.storage_of(tensor).nbytes())
+            for listener in tracer.listeners["ran"]:
+                listener(op, outputs)
+            for tensor in outputs:
+                facts(tensor).origin = op.origin
+            return result
+
+
+def install() -> None:
+    """For the life of the process."""
+    layers.install(lambda: bool(tracer.running.modules), lambda module: tracer.tell("built", module))
+    _watch_modules()
+    compat.wrap_saved_tensor_hooks(_with_calls_watched)
+    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def bootstrap_watched(thread: threading.Thread) -> None:  # modes belong to one thread
+        for prepare in tracer.on_thread_start:
+            prepare()
+        with _Calls(), _Ops():
+            bootstrap(thread)
+
+    threading.Thread._bootstrap_inner = bootstrap_watched  # type: ignore[attr-defined]
+    _Calls().__enter__()
+    _Ops().__enter__()
+
+
+def _watch_modules() -> None:
+    real_call = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with running_module(module, args, kwargs) as finish:
+            return finish(real_call(module, *args, **kwargs))
+
+    nn.Module.__call__ = call
+
+
+class running_module:
+    """Marks a module as running, for `__call__` and for a model that is entered through another method."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._module, self._args, self._kwargs = module, args, kwargs
+
+    def __enter__(self) -> Callable[[Any], Any]:
+        tracer.tell("entering", self._module, self._args, self._kwargs)
+        tracer.running.modules.append(self._module)
+        return self._finish
+
+    def _finish(self, output: Any) -> Any:
+        tracer.tell("left", self._module, output)
+        return output
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        tracer.running.modules.pop()
+        if isinstance(error, Exception):
+            vars(error).setdefault(_FAILED_MODULES, []).append((self._module, (*self._args, *self._kwargs.values())))
+
+
+def _with_calls_watched(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Checkpointing's hooks are called from C++, where the function mode is off."""
+
+    def run(value: Any) -> Any:
+        active = any(isinstance(mode, _Calls) for mode in compat.function_modes())
+        with compat.functions_on(), contextlib.nullcontext() if active else _Calls():
+            return hook(value)
+
+    return run
