@@ -1,11 +1,18 @@
 """The vocabulary that observations and findings share."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
 
 class UsageError(Exception):
     """A mistake in what the user asked for. Its text is the whole message."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str], advice: str) -> UsageError:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return UsageError(f"unknown {kind} `{name}`: " + (f"did you mean `{close[0]}`?" if close else advice))
 
 
 @dataclass(frozen=True, order=True)

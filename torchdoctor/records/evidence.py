@@ -1,5 +1,6 @@
 """What was seen of one target."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,6 +24,10 @@ class Evidence:
     target: Target
     options: Options
     sightings: tuple[Sighting, ...]
+
+    @property
+    def name(self) -> str:
+        return self.target.name or os.path.basename(self.target.file)
 
     def of(self, kind: type[Kind]) -> Iterator[Kind]:
         return (seen.observation for seen in self.sightings if isinstance(seen.observation, kind))

@@ -24,6 +24,7 @@ class Idle(Observation):
     """Parameters of one layer that never reach the output."""
 
     owner: str
+    built: Span | None
     weights: tuple[Weight, ...]
     called: Span | None  # where it ran, if it did and its result was dropped
     referenced: bool  # other code reads it, on a path that was not taken
@@ -36,7 +37,7 @@ class ZeroGradient(Observation):
     weights: tuple[Weight, ...]
     used: Span | None
     part: str | None = None
-    lost: Operation | None = None  # the operation whose backward turned the gradient to zero
+    routed: bool = False  # the model picks its path at random, so others may get their turn
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class Recipe:
     inputs: tuple[str, ...] | None = None
     fits: bool = True  # this machine can hold its weights
     batch: int | None = None  # for the probes, where the file's own is needlessly large, or a single sample
+    guessed: bool = False
+    accelerators: tuple[str, ...] = ()  # those that the code names
 
 
 Task = Literal["survey", "examine", "train", "size", "hardware"]

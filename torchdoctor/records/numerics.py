@@ -35,3 +35,4 @@ class Uninitialised(Observation):
     weight: Weight
     count: int
     total: int
+    may_be_loaded: bool = False  # the code also loads a checkpoint

@@ -52,6 +52,7 @@ class Gap(Observation):
 
     reason: str
     total: bool = False
+    minor: bool = False  # likely to follow from another reason, and not worth telling beside one
 
 
 @dataclass(frozen=True)

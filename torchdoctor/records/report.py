@@ -106,4 +106,3 @@ class Report:
     targets: tuple[TargetReport, ...]
     findings: tuple[Finding, ...]
     exit_status: int
-    interrupted: bool = False

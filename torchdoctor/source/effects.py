@@ -10,13 +10,18 @@ _OUTWARD = [
     (re.compile(r"(sys\.|os\._)?(exit|quit)|os\.(abort|kill)"), "exits"),
     (re.compile(r".*\b(save\w*|dump|to_csv|write\w*|export|rmtree|makedirs|mkdir|unlink)|os\.remove"), "writes files"),
     (re.compile(r".*\b(download\w*|urlretrieve|urlopen|load_dataset)|requests\.\w+|wandb\.\w+"), "uses the network"),
-    (re.compile(r"os\.(system|popen|fork|exec\w+)|subprocess\.\w+|.*\b(spawn|launch|init_process_group)"), "starts programs"),
+    (
+        re.compile(r"os\.(system|popen|fork|exec\w+)|subprocess\.\w+|.*\b(spawn|launch|init_process_group)"),
+        "starts programs",
+    ),
 ]
 _CHANGING_METHOD = re.compile(
     r"append|extend|update|insert|sort|reverse|pop|remove|apply|to|cuda|cpu|half|float|double|bfloat16|type|\w+_|"
     r"_*(add|set|register|init|load|freeze|unfreeze|merge|resize|reset|build|parse|tie|enable|disable|defrost)\w*"
 )
-_CHANGING_FUNCTION = re.compile(r".*(init|freeze|norm|replace|convert|patch|setattr|apply|register|add_|reset|grad).*|.*_")
+_CHANGING_FUNCTION = re.compile(
+    r".*(init|freeze|norm|replace|convert|patch|setattr|apply|register|add_|reset|grad).*|.*_"
+)
 _SETTING = re.compile(
     r"sys\.path\.\w+|os\.(chdir|environ\b.*)|torch\.(set_default_dtype|backends\..*)|(torch|np|numpy|random)\b.*seed"
 )

@@ -10,6 +10,7 @@ from torchdoctor.source import reading, syntax
 
 _GROWING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "appendleft", "put"}
 _EMPTYING_METHODS = {"clear", "pop", "popleft", "popitem"}
+_ADDS_HOOK = re.compile(r"register_\w*hook")
 _ACCELERATOR = re.compile(r"(cuda|mps)(:.*)?")
 
 
@@ -50,7 +51,9 @@ def growing_lines(files: Iterable[str], name: str) -> list[Span]:
     found = []
     for file, node in _outside_init(files):
         match node:
-            case ast.Call(func=ast.Attribute(value=owner, attr=verb)) if verb in _GROWING_METHODS and _named(owner, name):
+            case ast.Call(func=ast.Attribute(value=owner, attr=verb)) if verb in _GROWING_METHODS and _named(
+                owner, name
+            ):
                 found.append(reading.span_of(file, node))
             case ast.AugAssign(target=target) | ast.Assign(targets=[ast.Subscript() as target]) if _named(target, name):
                 found.append(reading.span_of(file, node))
@@ -64,7 +67,9 @@ def emptying_lines(files: Iterable[str], name: str) -> list[Span]:
     found = []
     for file, node in _outside_init(files):
         match node:
-            case ast.Call(func=ast.Attribute(value=owner, attr=verb)) if verb in _EMPTYING_METHODS and _named(owner, name):
+            case ast.Call(func=ast.Attribute(value=owner, attr=verb)) if verb in _EMPTYING_METHODS and _named(
+                owner, name
+            ):
                 found.append(reading.span_of(file, node))
             case ast.Delete(targets=targets) if any(_named(target, name) for target in targets):
                 found.append(reading.span_of(file, node))
@@ -73,6 +78,18 @@ def emptying_lines(files: Iterable[str], name: str) -> list[Span]:
                 if any(isinstance(part, ast.Attribute) and part.attr == name for part in written):
                     found.append(reading.span_of(file, node))
     return found
+
+
+def hook_lines(files: Iterable[str]) -> list[Span]:
+    """Where hooks are added, other than in a constructor."""
+    calls = ((file, node) for file, node in _outside_init(files) if isinstance(node, ast.Call))
+    return [reading.span_of(file, call) for file, call in calls if _ADDS_HOOK.fullmatch(syntax.last_name(call.func))]
+
+
+def names_any(files: Iterable[str], pattern: str) -> bool:
+    """Whether any variable, attribute or function is called something like this."""
+    names = (getattr(node, "name", None) or syntax.last_name(node) for file in files for _, node in _nodes(file))
+    return any(re.fullmatch(pattern, name) for name in names)
 
 
 def _reads(node: ast.AST, name: str) -> bool:

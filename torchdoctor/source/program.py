@@ -162,7 +162,9 @@ class Program:
             self._add(_located(ast.Assign([loop.target], first), loop.iter), scope, guards)
         self._add_block(loop.body, scope, guards, depth)
 
-    def _preview_call(self, function: ast.FunctionDef, call: ast.Call, outer: Scope, guards: Guards, depth: int) -> None:
+    def _preview_call(
+        self, function: ast.FunctionDef, call: ast.Call, outer: Scope, guards: Guards, depth: int
+    ) -> None:
         if not self._may_preview(depth) or outer.function == function.name:
             return
         self._previewed.add(function.name)

@@ -29,6 +29,7 @@ class Machine:
         self.kind = HOST
         self.simulated = False
         self.retarget = False
+        self.stands_in = False  # the code never names this accelerator, so it answers for the one that is named
         self.count = 1
         self.thread = _Thread()
         self.initialised_in: int | None = None

@@ -16,7 +16,9 @@ _Base = compat.TensorBase
 def install() -> None:
     tracer.place = _place
     tracer.answers[compat.parse_to] = lambda real, *args, **kwargs: real(*_first_retargeted(args), **_keyword(kwargs))
-    tracer.answers[torch.device] = lambda real, *a, **k: real(machine.kind) if a and type(a[0]) is int else real(*a, **k)
+    tracer.answers[torch.device] = lambda real, *a, **k: (
+        real(machine.kind) if a and type(a[0]) is int else real(*a, **k)
+    )
 
 
 def _place(call: Call) -> Any:

@@ -22,9 +22,9 @@ _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", 
 def install() -> None:
     kind, simulated = machine.kind, machine.simulated
     if simulated or kind != "cuda":
-        _shim_cuda(available=kind == "cuda")
+        _shim_cuda(available=kind == "cuda" or machine.stands_in)
     if simulated or kind != "mps":
-        _shim_mps(available=kind == "mps")
+        _shim_mps(available=kind == "mps" or machine.stands_in)
     if simulated or kind == HOST:
         _shim_accelerator()
         _shim_generator()

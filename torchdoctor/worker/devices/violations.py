@@ -16,6 +16,11 @@ from torchdoctor.worker.tracing.tracer import tracer
 _reported: set[Any] = set()
 
 
+def forget() -> None:
+    """After an attempt whose observations were dropped."""
+    _reported.clear()
+
+
 def current_origin() -> Origin:
     return tracer.running.origin or Origin("backward" if compat.in_backward() else "call", sites.here(), False, None)
 

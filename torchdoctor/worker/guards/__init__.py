@@ -11,15 +11,21 @@ from torchdoctor.records import wire
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.guards.overlay import Overlay
 
+_confined: list[bool] = []
 
-def install(folder: str) -> bool:
-    """Call before any thread starts. Returns whether writes from native code and child processes are stopped too."""
+
+def install(folder: str) -> None:
+    """Call before any thread starts."""
     system.write_stacks_to(os.open(os.path.join(folder, wire.STACK), os.O_WRONLY | os.O_CREAT))
     _silence()
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     Overlay(folder).install()
     network.block()
-    return system.confine_writes(folder, "/dev")  # shared memory, and a GPU's driver
+    _confined.append(system.confine_writes(folder, "/dev"))  # shared memory, and a GPU's driver
+
+
+def native_writes_are_stopped() -> bool:
+    return any(_confined)
 
 
 def limit_memory() -> None:

@@ -72,7 +72,9 @@ class Overlay:
             **dict.fromkeys(("remove", "unlink"), functools.partial(self._remove, _unlink)),
             "rmdir": functools.partial(self._remove, _rmdir),
             **{name: _redirect(getattr(os, name), self.for_reading) for name in ("stat", "lstat", "access", "chdir")},
-            **{name: _redirect(getattr(os, name), self.for_writing) for name in ("mkdir", "chmod", "truncate", "utime")},
+            **{
+                name: _redirect(getattr(os, name), self.for_writing) for name in ("mkdir", "chmod", "truncate", "utime")
+            },
             **{name: self._linker(getattr(os, name)) for name in ("symlink", "link")},
         }
         accessor = getattr(pathlib, "_NormalAccessor", None)  # Python 3.10 keeps its own references

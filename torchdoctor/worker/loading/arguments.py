@@ -53,7 +53,9 @@ def _first_line(node: Any) -> int:
 
 
 def _own_functions(kind: type) -> Iterator[Any]:
-    return (member for member in vars(kind).values() if inspect.isfunction(member) and member.__module__ == kind.__module__)
+    return (
+        member for member in vars(kind).values() if inspect.isfunction(member) and member.__module__ == kind.__module__
+    )
 
 
 def guesses(callee: Callable[..., Any], known: set[str], file: str) -> list[str]:
@@ -107,7 +109,9 @@ class _Guesser:
 
     def _object(self, name: str, annotation: str, uses: "_Uses", namespace: dict[str, Any]) -> str | None:
         lowered = name.lower()
-        local = {k: v for k, v in namespace.items() if isinstance(v, type) and v.__module__ == namespace.get("__name__")}
+        local = {
+            k: v for k, v in namespace.items() if isinstance(v, type) and v.__module__ == namespace.get("__name__")
+        }
         if re.fullmatch(r"(\w+_)?(act|activation|nonlinearity|nonlin)(_\w+)?", lowered):
             if not uses.called and not uses.stored:
                 return "'relu'"
@@ -115,11 +119,13 @@ class _Guesser:
         if re.fullmatch(r"norm(_layer|_cls)?", lowered) and uses.called:
             return "nn.Identity"
         if re.fullmatch(r"block(_?(cls|class|type))?", lowered):
-            blocks = [key for key, kind in local.items() if is_module_class(kind) and re.search("block|neck", key, re.I)]
+            blocks = [
+                key for key, kind in local.items() if is_module_class(kind) and re.search("block|neck", key, re.I)
+            ]
             return blocks[0] if blocks else None
         if _CONFIG.fullmatch(lowered):
             return self._config(name, local, namespace)
-        if uses.called or "Module" in annotation or _MODULE.fullmatch(lowered) and uses.stored_only:
+        if uses.called or "Module" in annotation or (_MODULE.fullmatch(lowered) and uses.stored_only):
             twins = [key for key, kind in local.items() if is_module_class(kind) and key.lower().endswith(lowered)]
             return self._instance(local[twins[0]], twins[0]) if twins else "nn.Identity()"
         return None
@@ -143,7 +149,11 @@ class _Guesser:
 def _annotation(parameter: _Parameter) -> str:
     if parameter.annotation is parameter.empty:
         return ""
-    text = parameter.annotation if isinstance(parameter.annotation, str) else inspect.formatannotation(parameter.annotation)
+    text = (
+        parameter.annotation
+        if isinstance(parameter.annotation, str)
+        else inspect.formatannotation(parameter.annotation)
+    )
     text = text.strip("'\"")
     return text.rpartition(".")[2] if re.fullmatch(r"[\w.]+", text) else text.removeprefix("typing.")
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.job import Target
+from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
 from torchdoctor.worker.loading import arguments
@@ -32,6 +33,7 @@ class Builder:
         if candidate is None:
             raise NotAModel(f"the file defines no `{target.name}`")
         self.candidate: Candidate = candidate
+        self.uninitialised: list[Uninitialised] = []  # in the last model built
         self._used = False
 
     @property

@@ -35,13 +35,17 @@ def demands_of(error: BaseException) -> list[Demand]:
             if modules:
                 found += _of_layer(*modules[0])
             for call in failed_calls(error):
-                reader = next((read for names, read in _READERS if call.name.strip("_").startswith(names)), _elementwise)
+                reader = next(
+                    (read for names, read in _READERS if call.name.strip("_").startswith(names)), _elementwise
+                )
                 found += reader(call)
             if not failed_calls(error):
                 found += _of_check(error)
         except (AttributeError, IndexError, TypeError):  # it was given something that is no tensor
             pass
-    return [demand for demand in dict.fromkeys(found) if demand.kind not in ("size", "rank") or demand.got != demand.want]
+    return [
+        demand for demand in dict.fromkeys(found) if demand.kind not in ("size", "rank") or demand.got != demand.want
+    ]
 
 
 def _needs_floats(data: torch.Tensor) -> Iterator[Demand]:
@@ -111,7 +115,9 @@ def _product(call: Call) -> Iterator[Demand]:
 
 def _einsum(call: Call) -> Iterator[Demand]:
     sizes: dict[str, int] = {}
-    for letters, tensor in zip(call.args[0].replace(" ", "").partition("->")[0].split(","), call.tensors(), strict=False):
+    for letters, tensor in zip(
+        call.args[0].replace(" ", "").partition("->")[0].split(","), call.tensors(), strict=False
+    ):
         for letter, size in zip(letters.rpartition("...")[2][::-1], tensor.shape[::-1], strict=False):
             yield from _either(sizes.setdefault(letter, size), size)
 
@@ -196,5 +202,8 @@ _READERS: list[tuple[tuple[str, ...], Callable[[Call], Iterator[Demand]]]] = [
     (("embedding",), _embedding),
     (("view", "reshape", "unflatten"), _reshape),
     (("cat", "concat", "stack"), _joined),
-    (("max_pool", "avg_pool", "lp_pool", "unfold", "pad", "topk", "getitem", "select"), lambda _: iter([Demand("grow")])),
+    (
+        ("max_pool", "avg_pool", "lp_pool", "unfold", "pad", "topk", "getitem", "select"),
+        lambda _: iter([Demand("grow")]),
+    ),
 ]

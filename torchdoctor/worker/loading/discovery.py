@@ -15,7 +15,14 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.loading.session import Session
 
 _CHAINED = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "train", "eval", "apply", "requires_grad_"}
-_WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "AveragedModel", "compile", "script"}
+_WRAPPERS = {
+    "DataParallel",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "AveragedModel",
+    "compile",
+    "script",
+}
 _COPIES = {"deepcopy", "prepare", "load", "trace"}
 _MODEL_LAYERS = (nn.Sequential, nn.Linear, nn.Bilinear, nn.Embedding, nn.MultiheadAttention, compat.Convolution)
 _MODEL_LAYERS += (compat.RNNBase, compat.RNNCellBase, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
@@ -123,7 +130,9 @@ class Discovery:
             statement
             for candidate in built
             if candidate.statement and candidate.call
-            for statement in self._program.needs(candidate.call, candidate.statement.scope, candidate.statement.position)
+            for statement in self._program.needs(
+                candidate.call, candidate.statement.scope, candidate.statement.position
+            )
         }
         return [candidate for candidate in built if candidate.statement not in consumed]
 
@@ -165,7 +174,7 @@ class Discovery:
         value = self._torch_attribute(call.func, where)
         if value is not None:
             return is_module_class(value) and issubclass(value, _MODEL_LAYERS)
-        if name in self._definitions or last.startswith("from_") and not _MODEL_VARIABLE.fullmatch(variable):
+        if name in self._definitions or (last.startswith("from_") and not _MODEL_VARIABLE.fullmatch(variable)):
             return False
         return bool(variable) and self._is_imported(call.func, where) and self._used_as_model(variable)
 
@@ -215,7 +224,9 @@ class Discovery:
 
 def _assigned(statement: Statement) -> tuple[Variable | None, ast.expr | None]:
     match statement.node:
-        case ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.AnnAssign(target=ast.Name(id=name), value=value):
+        case (
+            ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.AnnAssign(target=ast.Name(id=name), value=value)
+        ):
             return (statement.home, name), value and unchained(value)
     return None, None
 

@@ -36,7 +36,9 @@ class Example:
 
 def find(builder: Builder) -> Example | None:
     if CONVENTION in builder.session.program.functions:
-        call = ast.Call(ast.Name("model"), [ast.Starred(ast.Call(ast.Name(CONVENTION, ast.Load()), [], []), ast.Load())], [])
+        call = ast.Call(
+            ast.Name("model"), [ast.Starred(ast.Call(ast.Name(CONVENTION, ast.Load()), [], []), ast.Load())], []
+        )
         return Example(call, None)
     return next(_calls(builder), None)
 
@@ -68,7 +70,9 @@ def inputs_of(example: Example, builder: Builder, model: nn.Module) -> Inputs:
         args, kwargs = builder.session.evaluate(
             ast.Call(collect, example.call.args, example.call.keywords), example.statement
         )
-    inputs = Inputs.of(model, args, kwargs).changed(lambda _, tensor: tensor.detach().requires_grad_(tensor.requires_grad))
+    inputs = Inputs.of(model, args, kwargs).changed(
+        lambda _, tensor: tensor.detach().requires_grad_(tensor.requires_grad)
+    )
     axis, evidence = _batch_axis(example, builder) or (None, None)
     return replace(inputs, batch_axis=axis, batch_evidence=evidence)
 
@@ -112,7 +116,9 @@ def _joins_first_axis(call: ast.Call) -> bool:
 def _stated_axis(node: ast.AST) -> tuple[int, str] | None:
     for call in syntax.run_now(ast.Module(node.body, []) if isinstance(node, ast.FunctionDef) else node):
         if isinstance(call, ast.Call) and syntax.last_name(call.func) in _FACTORIES:
-            sizes = next((argument.elts for argument in call.args if isinstance(argument, ast.Tuple | ast.List)), call.args)
+            sizes = next(
+                (argument.elts for argument in call.args if isinstance(argument, ast.Tuple | ast.List)), call.args
+            )
             for axis, size in enumerate(sizes):
                 if BATCH_WORD.fullmatch(syntax.last_name(size)):
                     return axis, f"line {call.lineno} sizes it with `{ast.unparse(size)}`"
@@ -130,7 +136,11 @@ def losses_after(builder: Builder) -> Iterator[Operation]:
             if statement.scope is not example.statement.scope or not statement.is_simple:
                 continue
             for call in syntax.plain_calls(statement.node):
-                if call.args and _is_output(call.args[0], example, outputs) and (name := _loss(call, statement, builder)):
+                if (
+                    call.args
+                    and _is_output(call.args[0], example, outputs)
+                    and (name := _loss(call, statement, builder))
+                ):
                     yield Operation(name, reading.span_of(builder.target.file, call), direct=True)
             if isinstance(statement.node, ast.Assign):
                 holds = _is_output(statement.node.value, example, outputs) and len(statement.binds) == 1

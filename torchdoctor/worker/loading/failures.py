@@ -154,7 +154,7 @@ def _certain(outcomes: Sequence[Outcome]) -> Outcome | None:
     if not places or is_of_the_machine(error):
         return None
     modules = failed_modules(error)
-    if modules and isinstance(modules[0][0], _CONTAINERS) or isinstance(error, NameError) and error.name:
+    if (modules and isinstance(modules[0][0], _CONTAINERS)) or (isinstance(error, NameError) and error.name):
         return best
     same_place = [o for o in outcomes if o.trial.error and sites.raised_at(o.trial.error)[:1] == places[:1]]
     if _touches_our_values(best):
@@ -201,10 +201,14 @@ def _is_misuse(error: BaseException) -> bool:
     """A tuple used as a tensor, or an attribute that nothing sets. A None or a number may well be a guess's fault."""
     if _is_missing_attribute(error):
         frame = sites.frames_of(error)[0]
-        return not mentions.is_attribute_set([site.code.co_filename for site in sites.raised_at(error)], frame.f_locals["name"])
+        return not mentions.is_attribute_set(
+            [site.code.co_filename for site in sites.raised_at(error)], frame.f_locals["name"]
+        )
     modules = failed_modules(error)
     given = modules[0][1][:1] if modules and layers.is_builtin(modules[0][0]) else ()
-    return any(isinstance(value, tuple) and tensors_in(value) for value in (*given, *_values_in_failing_code(error).values()))
+    return any(
+        isinstance(value, tuple) and tensors_in(value) for value in (*given, *_values_in_failing_code(error).values())
+    )
 
 
 def _is_view_of_strided(error: BaseException) -> bool:

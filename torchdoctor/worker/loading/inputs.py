@@ -89,7 +89,9 @@ class _Named(str):
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, PackedSequence):  # its batch sizes are no input, and must stay on the CPU
-        return value._replace(data=change(value.data)) if isinstance(change(value.data), torch.Tensor) else change(value)
+        return (
+            value._replace(data=change(value.data)) if isinstance(change(value.data), torch.Tensor) else change(value)
+        )
     if isinstance(value, list | tuple):
         items = [map_leaves(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -64,7 +64,9 @@ def _repairs(guess: Guess, demand: Demand) -> Iterator[Guess]:
     specs = specs_in(guess)
     sizes = list(dict.fromkeys(spec.shape[axis] for spec in specs for axis in _free_axes(spec)[::-1]))
     if demand.kind == "bound":
-        yield edited(guess, lambda s: replace(s, below=min(s.below, demand.want)) if s.dtype == "i64" and s.below else s)
+        yield edited(
+            guess, lambda s: replace(s, below=min(s.below, demand.want)) if s.dtype == "i64" and s.below else s
+        )
     elif demand.kind == "grow":
         for size in sizes[:2]:
             yield _resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)

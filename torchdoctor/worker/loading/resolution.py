@@ -84,7 +84,10 @@ class Resolver:
         for guess in [""] if isinstance(callee, nn.Module) else arguments.guesses(callee, known, builder.target.file):
             self._init_guessed = bool(guess)
             guessed = (Given("init", (guess,), "guess"),) if guess else ()
-            yield ", ".join(filter(None, (flag.rstrip(", "), guess))), given + guessed or (Given("init", (), "defaults"),)
+            yield (
+                ", ".join(filter(None, (flag.rstrip(", "), guess))),
+                given + guessed or (Given("init", (), "defaults"),),
+            )
 
     def _build(self, init: str | None, given: tuple[Given, ...]) -> nn.Module | None:
         channel.stage("building the model")
@@ -109,7 +112,7 @@ class Resolver:
 
     def _find_inputs(self, model: nn.Module, init: str | None, given: tuple[Given, ...]) -> Subject | None:
         fits = subject.has_values(holdings.state_of(model))
-        recipe = Recipe(init, None, fits)
+        recipe = Recipe(init, None, fits, guessed=self._init_guessed)
         if self._options.inputs:
             inputs = Inputs.from_specs(model, map(parse_input, self._options.inputs))
             stated = Given("input", self._options.inputs, "flag")
@@ -131,7 +134,7 @@ class Resolver:
             self._attempts.append(search.failures)
             return None
         self._report((*given, Given("input", specs, "guess" if specs else "defaults")))
-        return Subject.load(self._builder, replace(recipe, inputs=specs), fits)
+        return Subject.load(self._builder, replace(recipe, inputs=specs, guessed=True), fits)
 
     def _try_stated(self, model: nn.Module, inputs: Inputs, recipe: Recipe, given: tuple[Given, ...]) -> Subject | None:
         channel.stage("running forward")

@@ -134,7 +134,7 @@ class Search:
         for index, slot in enumerate(self._slots):
             tensors = [tensor for name, tensor in trial.inputs.tensors() if name == slot.name]
             if bound := next((trial.tables[n] for n in map(_number, tensors) if n in trial.tables), None):
-                widen = repairs.edited(guess, lambda s: replace(s, below=bound) if s.below else s, index)  # noqa: B023
+                widen = repairs.edited(guess, lambda s: replace(s, below=bound) if s.below else s, index)
                 guess = widen if self._attempt(widen).error is None else guess
             if vocabulary.role_of(slot.name) == "mask" and isinstance(guess[index], TensorSpec):
                 flipped = repairs.edited(guess, _flipped, index)

@@ -11,12 +11,15 @@ from torch import nn
 from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import Recipe
 from torchdoctor.records.units import GIB, MIB
-from torchdoctor.worker import compat
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.devices import violations
 from torchdoctor.worker.loading import examples, independence, vocabulary
 from torchdoctor.worker.loading.building import Builder
 from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.unfilled import Unfilled
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.storages import facts, ledger
+from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.kernel import weightless
 
 FIRST_ALLOWANCE = 128 * MIB  # enough for most models, and quick to fill for one that turns out to be huge
@@ -44,7 +47,9 @@ def build(builder: Builder, init: str | None, fits: bool | None) -> nn.Module:
     """With real weights if they fit. With None that is not known yet, so the model is first sized without them."""
     weightless.allowance = working_limit() if fits else ledger.real_bytes + FIRST_ALLOWANCE
     blanks_before = weightless.blanks_made
-    model = builder.build(init)
+    with tracer.watching(Unfilled()) as unfilled:
+        model = builder.build(init)
+    builder.uninitialised = list(unfilled.mend(model))
     if fits is None and weight_bytes(model) <= weights_limit():
         if weightless.blanks_made > blanks_before:
             return build(builder, init, fits=True)
@@ -72,19 +77,25 @@ class Subject:
             inputs = examples.inputs_of(example, builder, model)
         else:
             inputs = Inputs.from_specs(model, map(parse_input, recipe.inputs))
-        return cls(builder, recipe, model, inputs)
+        return cls(builder, recipe, model, with_batch_of(inputs, recipe.batch) if recipe.batch else inputs)
 
     def __post_init__(self) -> None:
-        methods = (getattr(type(module), "forward", None) for module in self.model.modules())
-        codes = (getattr(method, "__code__", None) for method in methods)
-        self.files = {self.builder.target.file, *(code.co_filename for code in codes if code)}
-        self.files = set(filter(sites.is_users, self.files))
+        self.files = set(filter(sites.is_users, (self.builder.target.file, *map(layers.file_of, self.model.modules()))))
+        self._materialise()
+
+    def _materialise(self) -> None:
+        """Lazy layers have no parameters until they have run."""
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            with channel.held_back():
+                self.forward()
+            violations.forget()
 
     def rebuild(self) -> None:
         fits = has_values(holdings.state_of(self.model))
         self.model = nn.Identity()
         gc.collect()
         self.model = build(self.builder, self.recipe.init, fits)
+        self._materialise()
 
     def move_to(self, device: str) -> None:
         self.device = device

@@ -86,8 +86,10 @@ def companions(parameter: inspect.Parameter, first: Any) -> list[Any]:
     if "tensor" not in annotation:
         if "bool" in annotation or vocabulary.is_flag(parameter.name):
             return [False, True]
-        if role == "number" or re.search(r"\b(int|float)\b", annotation) and "[" not in annotation:
-            return [0.5, 2, 0] if "float" in annotation or re.search("ratio|alpha|temp", parameter.name) else [2, 0, 0.5]
+        if role == "number" or (re.search(r"\b(int|float)\b", annotation) and "[" not in annotation):
+            return (
+                [0.5, 2, 0] if "float" in annotation or re.search("ratio|alpha|temp", parameter.name) else [2, 0, 0.5]
+            )
     general = [lead, FLAT, SEQUENCE, TOKENS, IDS, IMAGE, SCALARS, 2, None]
     return list(dict.fromkeys([*_for_role(role, lead), *general]))
 

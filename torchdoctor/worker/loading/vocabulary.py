@@ -83,4 +83,6 @@ def role_of(name: str) -> Role:
     return next((role for pattern, role in _ROLES if re.fullmatch(pattern, name.lower())), "any")
 
 
-BATCH_WORD = re.compile(r"b|bs|bsz|bz|(n_?|num_|mini_?|train_)?batch(_?(size|sz|dim|len))?|(n|num)_samples", re.IGNORECASE)
+BATCH_WORD = re.compile(
+    r"b|bs|bsz|bz|(n_?|num_|mini_?|train_)?batch(_?(size|sz|dim|len))?|(n|num)_samples", re.IGNORECASE
+)

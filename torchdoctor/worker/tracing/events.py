@@ -14,7 +14,16 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.sites import Site, span_of
 
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "div": "/", "matmul": "@", "pow": "**", "floordiv": "//"}
+_SYMBOLS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "div": "/",
+    "matmul": "@",
+    "pow": "**",
+    "floordiv": "//",
+}
 _SPECIAL = {"__getitem__": "indexing", "__setitem__": "item assignment"}
 
 

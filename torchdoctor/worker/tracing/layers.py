@@ -1,5 +1,6 @@
 """Where each module was built and each of its attributes set, and what it is called in its model."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,12 @@ def birth(module: nn.Module) -> Birth:
 
 def is_builtin(module: nn.Module) -> bool:
     return bool(type(module).__module__.startswith("torch."))
+
+
+def file_of(module: nn.Module) -> str:
+    """Where its forward is written."""
+    forward = inspect.unwrap(type(module).forward)
+    return forward.__code__.co_filename if hasattr(forward, "__code__") else "<native>"
 
 
 def name_layers(model: nn.Module, prefix: str = "") -> None:

@@ -36,14 +36,15 @@ class Facts:
     cuts = 0  # flow: a bit for each cut that its values came through
     aliased_cuts = 0  # flow: the same, for cuts that share this storage with the tensor that they cut
     trouble: Any = None  # finiteness: where its NaN or Inf came from
-    widened: Origin | None = None  # precision: the call that brought float64 into its ancestry
+    widened: Origin | None = None  # widening: the call that brought float64 into its ancestry
     activation: tuple[str, Origin] | None = None  # activations: the softmax or sigmoid that it came out of
 
 
 class Ledger:
     def __init__(self) -> None:
         self._live: dict[int, tuple[Facts, Any]] = {}
-        self.real_bytes = 0
+        self.bytes = 0
+        self.real_bytes = 0  # less the blanks
         self.on_free: list[Callable[[Facts], None]] = []
 
     def enter(self, storage: Any) -> Facts:
@@ -57,6 +58,7 @@ class Ledger:
     def resize(self, known: Facts, size: int) -> None:
         if not known.blank:
             self.real_bytes += size - known.size
+        self.bytes += size - known.size
         known.size = size
 
     def mark_blank(self, known: Facts) -> None:
@@ -67,11 +69,9 @@ class Ledger:
     def live(self) -> Iterator[Facts]:
         return (known for known, _ in list(self._live.values()))
 
-    def live_bytes(self) -> int:
-        return sum(known.size for known in self.live())
-
     def _free(self, number: int) -> None:
         known = self._live.pop(number)[0]
+        self.bytes -= known.size
         if not known.blank:
             self.real_bytes -= known.size
         for listener in self.on_free:

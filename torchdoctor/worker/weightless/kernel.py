@@ -83,7 +83,9 @@ weightless = Weightless()
 
 def _is_ordinary(op: Op) -> bool:
     on_host = op.kwargs.get("device") is None or op.kwargs["device"].type == "cpu"
-    return on_host and op.info.name != "lift_fresh" and all(t.is_cpu and t.layout == torch.strided for _, t in op.inputs)
+    return (
+        on_host and op.info.name != "lift_fresh" and all(t.is_cpu and t.layout == torch.strided for _, t in op.inputs)
+    )
 
 
 def _to_meta(value: Any) -> Any:

@@ -1,0 +1,28 @@
+"""Arguments in; a report and an exit status out. One file for each command."""
+
+from typing import Annotated
+
+import typer
+
+from torchdoctor import __version__
+from torchdoctor.cli import check, env, explain
+from torchdoctor.cli.terminal import plain_errors
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in check.check, explain.explain, env.env:
+    app.command()(plain_errors(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"torchdoctor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _torchdoctor(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Find the line at fault in a PyTorch model, in seconds, with no GPU."""

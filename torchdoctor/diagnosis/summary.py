@@ -1,0 +1,70 @@
+"""What is said of every target, healthy or not: its status, its sizes, and a verdict for each device."""
+
+from collections.abc import Iterator, Sequence
+
+from torchdoctor.records.batch import NoSpread, Spread
+from torchdoctor.records.crash import Died, Raised
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
+from torchdoctor.records.progress import Finished, Gap, Given, OnDevice, Remark, Resolved
+from torchdoctor.records.report import Family, Finding, Severity, Status, TargetReport, Verdict
+
+
+def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
+    reasons = list(dict.fromkeys(_reasons(evidence))) or [gap.reason for gap in evidence.of(Gap)]
+    peak = evidence.first(StepPeak)
+    return TargetReport(
+        name=evidence.name,
+        file=evidence.target.file,
+        status=_status(evidence, reasons),
+        reason="; ".join(reasons[:3]) or None,
+        given=tuple(dict.fromkeys(evidence.of(Given))),
+        parameters=evidence.first(Parameters),
+        peak_bytes=peak.size if peak else None,
+        iterations=_iterations(evidence),
+        repeats=evidence.first(Repeats),
+        verdicts=tuple(_verdicts(evidence, findings)),
+        spread=evidence.first(Spread) or evidence.first(NoSpread),
+        remarks=tuple(dict.fromkeys(remark.text for remark in evidence.of(Remark))),
+    )
+
+
+def _reasons(evidence: Evidence) -> Iterator[str]:
+    yield from (f"{raised.type} in {raised.during}" for raised in evidence.of(Raised))
+    for died in evidence.of(Died):
+        how = f"was killed by {died.signal}" if died.signal else f"exited with status {died.status}"
+        yield f"the process {how} while {died.during}"
+    yield from (gap.reason for gap in evidence.of(Gap) if not gap.minor)
+    if evidence.first(Resolved) and not evidence.first(Gap):
+        for device in evidence.options.devices:
+            seen = evidence.on(device)
+            if not seen.first(Finished) and not seen.first(Died):
+                yield f"the probes on {device} did not finish"
+
+
+def _status(evidence: Evidence, reasons: list[str]) -> Status:
+    if not reasons:
+        return "checked"
+    ran = evidence.first(Resolved) or evidence.first(Raised) or evidence.first(Parameters)
+    return "partial" if ran and not any(gap.total for gap in evidence.of(Gap)) else "not_checked"
+
+
+def _iterations(evidence: Evidence) -> Iterations | None:
+    """Those of the first device that was asked for, whichever finished first."""
+    return next(filter(None, (evidence.on(device).first(Iterations) for device in evidence.options.devices)), None)
+
+
+def _verdicts(evidence: Evidence, findings: Sequence[Finding]) -> Iterator[Verdict]:
+    for device in evidence.options.devices:
+        seen = evidence.on(device)
+        if not (started := seen.first(OnDevice)):
+            continue
+        # What the device would refuse is a failure there, even when it is only a note to this user.
+        failed = [f.rule for f in findings if device in f.devices and (_is_loud(f) or f.family is Family.DEVICE)]
+        complete = seen.first(Finished) and not (seen.first(Gap) or seen.first(Raised) or seen.first(Died))
+        outcome = "failed" if failed else "passed" if complete else "incomplete"
+        yield Verdict(device, started.simulated, outcome, tuple(dict.fromkeys(failed)))  # type: ignore[arg-type]
+
+
+def _is_loud(finding: Finding) -> bool:
+    return finding.severity is not Severity.NOTE

@@ -1,0 +1,1 @@
+"""What fits: cards, and the GPUs of this machine."""

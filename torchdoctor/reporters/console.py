@@ -1,0 +1,45 @@
+"""Rich, set up so that the user's text stays text."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+# Controls, lone surrogates, and the marks that reorder a line.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def console_for(stream: TextIO) -> Console:
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="replace")  # a Windows pipe cannot encode every character
+    return Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(raw: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), raw)
+
+
+def text(*parts: str | tuple[str, str]) -> Text:
+    """One line, from strings and (string, style) pairs."""
+    pairs = ((part, "") if isinstance(part, str) else part for part in parts)
+    return Text.assemble(*((printable(raw), style) for raw, style in pairs))
+
+
+def sparkline(values: Sequence[float], width: int = 20) -> str:
+    """Scaled from zero, so that a flat series looks flat."""
+    shown = [values[index * len(values) // width] for index in range(width)] if len(values) > width else values
+    top = max(shown, default=0) or 1
+    return "".join(_BARS[round(value / top * (len(_BARS) - 1))] for value in shown)
+
+
+def print_hanging(console: Console, lead: Text, body: Text) -> None:
+    """On a terminal, wrap the body under itself. Elsewhere a line stays whole, for grep."""
+    room = console.width - lead.cell_len
+    rows = list(body.wrap(console, room)) if console.is_terminal and room >= 20 else [body]
+    for number, row in enumerate(rows):
+        row.rstrip()
+        console.print(Text(" " * lead.cell_len) if number else lead, row, sep="")

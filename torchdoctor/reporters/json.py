@@ -1,0 +1,66 @@
+"""The report for programs. Fields may be added, but none is renamed or removed."""
+
+import json
+from typing import Any, TextIO
+
+from torchdoctor.records.batch import Spread
+from torchdoctor.records.report import Finding, Report, TargetReport
+from torchdoctor.source.paths import shown
+
+SCHEMA_VERSION = 1
+
+
+def write(report: Report, stream: TextIO) -> None:
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "command": report.command,
+        "targets": [_target(target) for target in report.targets],
+        "findings": [_finding(finding) for finding in report.findings],
+    }
+    print(json.dumps(document, indent=2), file=stream)
+
+
+def _target(target: TargetReport) -> dict[str, Any]:
+    parameters, iterations, spread = target.parameters, target.iterations, target.spread
+    return {
+        "name": target.name,
+        "file": shown(target.file),
+        "status": target.status,
+        "reason": target.reason,
+        "given": [{"what": given.what, "values": given.values, "source": given.source} for given in target.given],
+        "parameters": parameters and parameters.count,
+        "parameter_bytes": parameters and parameters.size,
+        "peak_bytes": target.peak_bytes,
+        "iterations": iterations
+        and {"tensor_bytes": iterations.tensor_bytes, "process_bytes": iterations.process_bytes},
+        "devices": [
+            {"device": verdict.device, "simulated": verdict.simulated, "outcome": verdict.outcome}
+            for verdict in target.verdicts
+        ],
+        "nan_spread": {"planted": spread.planted, "reached": spread.reached} if isinstance(spread, Spread) else None,
+        "notes": target.remarks,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "family": finding.family.value,
+        "severity": finding.severity.value,
+        "message": finding.message,
+        "label": finding.label,
+        "notes": finding.notes,
+        "help": finding.help,
+        "target": finding.target,
+        "devices": finding.devices,
+        "file": shown(finding.at.file),
+        "line": finding.at.line,
+        "column": finding.at.column,
+        "end_line": finding.at.end_line,
+        "end_column": finding.at.end_column,
+        "related": [
+            {"file": shown(related.at.file), "line": related.at.line, "message": related.message}
+            for related in finding.related
+            if related.at
+        ],
+    }

@@ -1,0 +1,56 @@
+"""One file for each rule, which turns `Evidence` into faults. Its name is the rule's, and its docstring is its page.
+
+A rule sees the evidence of one device at a time. It gives the severity that the fault would have with the user's own
+inputs on a device that they asked for; `diagnosis` softens that for each assumption. Files that start with an
+underscore hold what several rules share.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torchdoctor.records.common import unknown_name
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.report import Family, Fault
+
+Check = Callable[[Evidence], Iterable[Fault]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    family: Family
+    page: str
+    check: Check
+
+    @property
+    def summary(self) -> str:
+        return self.page.partition("\n")[0]
+
+
+_rules: dict[str, Rule] = {}
+
+
+def rule(family: Family) -> Callable[[Check], Check]:
+    def register(check: Check) -> Check:
+        name = check.__module__.rpartition(".")[2].replace("_", "-")
+        _rules[name] = Rule(name, family, check.__globals__["__doc__"].strip(), check)
+        return check
+
+    return register
+
+
+@functools.cache
+def every() -> tuple[Rule, ...]:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return tuple(sorted(_rules.values(), key=lambda found: (list(Family).index(found.family), found.name)))
+
+
+def named(name: str) -> Rule:
+    known = {found.name: found for found in every()}
+    if name not in known:
+        raise unknown_name("rule", name, known, "`torchdoctor explain` lists them")
+    return known[name]

@@ -1,0 +1,43 @@
+"""How a NaN or Inf is described, whatever input provoked it."""
+
+from torchdoctor.records.numerics import NonFinite
+from torchdoctor.records.report import Fault, Related, Severity
+
+_REMEDIES = {
+    ("div", "reciprocal"): "add a small epsilon to the divisor, or clamp it; `F.normalize` does that for a norm",
+    ("sqrt", "rsqrt", "pow", "std", "norm"): "add a small epsilon under the root, or clamp what goes in above zero",
+    ("log",): "use `log_softmax` or `logsigmoid` on the scores, or clamp what goes in above zero",
+    ("exp",): "subtract the maximum first, or use `softmax` or `logsumexp`",
+    ("acos", "asin", "atanh", "acosh"): "clamp what goes in to just inside its domain",
+}
+_FOR_MASKS = "mask with `torch.finfo(scores.dtype).min` instead of -inf, or keep one position of every row visible"
+
+
+def fault(seen: NonFinite, severity: Severity) -> Fault:
+    born = seen.born
+    doer = f"the backward of `{born.title}`" if seen.in_backward else f"`{born.title}`"
+    steps = [f"`{step.title}` (line {step.at.line})" for step in seen.path if step.at]
+    path = f"it reaches {seen.reached}" + (f" through {', '.join(steps)}" if steps else "")
+    if seen.in_backward:
+        label = "forward is finite here, but its gradient is not"
+    else:
+        label = f"given {seen.operands}" if seen.operands else f"{seen.value} is born here"
+    return Fault(
+        f"{seen.value} is born in {doer}" + (f" for {seen.edge}" if seen.edge else ""),
+        at=born.at,
+        label=label,
+        notes=(path,),
+        related=(Related(seen.mask.at, "the infinity is written here"),) if seen.mask else (),
+        help=_FOR_MASKS if seen.mask else _remedy(seen),
+        severity=severity,
+    )
+
+
+def _remedy(seen: NonFinite) -> str:
+    for name in seen.born.name, seen.kernel:
+        for words, remedy in _REMEDIES.items():
+            if any(word in name for word in words):
+                return remedy
+    if seen.dtype == "f16":
+        return "float16 ends at 65504: compute this in float32, or use bfloat16"
+    return "keep its operands in range, by clamping or normalising them"

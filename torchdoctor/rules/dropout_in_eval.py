@@ -1,0 +1,38 @@
+"""Dropout stays on after `model.eval()`.
+
+## Why it matters
+Predictions are then random and worse than they should be. `F.dropout` and `scaled_dot_product_attention` do not know
+the module's mode unless they are told, and an `nn.Dropout` built inside forward is always in training mode. Where the
+code speaks of Monte Carlo dropout or uncertainty, this is a note.
+
+## Example
+    x = F.dropout(x, 0.3)
+
+## Instead
+    x = F.dropout(x, 0.3, training=self.training)
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.mode import DropoutInEval
+from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.rules import rule
+
+
+@rule(Family.MODE)
+def dropout_in_eval(evidence: Evidence) -> Iterator[Fault]:
+    for dropout in evidence.of(DropoutInEval):
+        if not dropout.operation.direct:
+            remedy = "build the layer in `__init__`, so that `.eval()` reaches it"
+        elif "attention" in dropout.operation.name:
+            remedy = "pass `dropout_p=p if self.training else 0.0`"
+        else:
+            remedy = "pass `training=self.training`, or use `nn.Dropout`"
+        yield Fault(
+            "dropout stays on in eval mode",
+            at=dropout.operation.at,
+            label=f"drops {dropout.probability:.0%} of the values after `.eval()`",
+            help=remedy,
+            severity=Severity.NOTE if dropout.deliberate else Severity.WARNING,
+        )

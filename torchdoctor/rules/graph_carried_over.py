@@ -1,0 +1,37 @@
+"""A tensor from an earlier step is used again while still tied to that step's graph.
+
+## Why it matters
+The first step works. The second fails with "Trying to backward through the graph a second time". `retain_graph=True`
+silences that, and makes every step slower and larger than the last.
+
+## Example
+    output, self.state = self.rnn(x, self.state)
+
+## Instead
+    output, state = self.rnn(x, self.state)
+    self.state = state.detach()
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.device import Unregistered
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.gradient import CarriedGraph
+from torchdoctor.records.report import Family, Fault, Related
+from torchdoctor.rules import rule
+
+
+@rule(Family.GRADIENT)
+def graph_carried_over(evidence: Evidence) -> Iterator[Fault]:
+    unregistered = {stray.holder.path for stray in evidence.of(Unregistered)}
+    for carried in evidence.of(CarriedGraph):
+        if carried.holder not in unregistered:
+            yield Fault(
+                f"{f'`{carried.holder}`' if carried.holder else 'a tensor'} carries an old graph into the next step",
+                at=carried.stored or carried.struck,
+                label="computed once, from parameters" if carried.from_init else "kept with its graph",
+                notes=("the second backward fails, because the first has freed that graph",),
+                related=(Related(carried.struck, "the next step uses it here"),),
+                help="compute it in forward" if carried.from_init else "keep its `.detach()` instead",
+                for_any_input=True,
+            )

@@ -1,0 +1,53 @@
+"""Something holds more after every iteration: a list, a running total, or a buffer that keeps its graph.
+
+## Why it matters
+A tensor that requires a gradient keeps the whole graph behind it alive. Backward frees most of that, so the leak is
+slow in training and fast in validation, and the run dies hours in. A collection of detached tensors, or one that
+other code empties, is only a note.
+
+## Example
+    self.history.append(attention)
+
+## Instead
+    self.last_attention = attention.detach()
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchdoctor.records.common import Span
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.memory import Growth
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.records.units import count_of, format_size
+from torchdoctor.rules import rule
+
+_HELP = {
+    "collection": "keep only the last one, or store `.detach().cpu()` in a `deque(maxlen=...)`",
+    "total": "add `.item()` or `.detach()` of it, which leaves the graph behind",
+    "buffer": "update it from a `.detach()`ed value, or under `torch.no_grad()`",
+}
+
+
+@rule(Family.MEMORY)
+def memory_leak(evidence: Evidence) -> Iterator[Fault]:
+    by_line: dict[Span | None, list[Growth]] = defaultdict(list)
+    for growth in evidence.of(Growth):
+        by_line[growth.at].append(growth)
+    for first, *others in by_line.values():
+        idle = next((growth for growth in others if not growth.with_backward), None)
+        notes = [f"the graph behind it grows by {count_of(first.nodes_per_step, 'node')} a step"] * bool(
+            first.nodes_per_step
+        )
+        if idle and idle.bytes_per_step > first.bytes_per_step:
+            notes.append(f"without backward, as in validation, it is {format_size(idle.bytes_per_step)} a step")
+        grows = f"{format_size(first.bytes_per_step)} more" if first.bytes_per_step else "one more graph"
+        yield Fault(
+            f"`{first.holder}` {'keeps every graph alive' if first.nodes_per_step else 'grows with every step'}",
+            at=first.at,
+            label=f"{grows} after each step",
+            notes=tuple(notes),
+            related=(Related(first.emptied, "it is emptied here, if that gets called"),),
+            help=_HELP[first.kind],
+            severity=Severity.WARNING if first.nodes_per_step and not first.emptied else Severity.NOTE,
+        )

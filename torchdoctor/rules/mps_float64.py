@@ -1,0 +1,32 @@
+"""A float64 tensor reaches mps, which has no such type.
+
+## Why it matters
+NumPy makes float64 by default, and `torch.from_numpy` keeps it. One such buffer makes `.to("mps")` fail.
+
+## Example
+    self.register_buffer("bands", torch.from_numpy(bands))
+
+## Instead
+    self.register_buffer("bands", torch.from_numpy(bands).float())
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.device import Refusal
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.report import Family, Fault
+from torchdoctor.rules import _wording, rule
+
+
+@rule(Family.DEVICE)
+def mps_float64(evidence: Evidence) -> Iterator[Fault]:
+    for refusal in evidence.of(Refusal):
+        if refusal.kind == "float64":
+            yield Fault(
+                refusal.detail,
+                at=refusal.cause or refusal.operation.at,
+                label="this is float64",
+                related=_wording.at(refusal.operation, "{} puts it on mps"),
+                help=refusal.remedy,
+                for_any_input=True,
+            )

@@ -1,0 +1,25 @@
+"""A NaN or Inf is born, in forward or in backward, and reaches an output or a gradient.
+
+## Why it matters
+One NaN in a gradient turns every weight to NaN at the next step, far from where it began. The finding names the first
+operation that gave one from finite operands. Infinities that a mask writes, and values that are thrown away, are not
+reported.
+
+## Example
+    distance = (gap * gap).sum(-1).sqrt()  # its gradient is infinite at 0
+
+## Instead
+    distance = ((gap * gap).sum(-1) + 1e-12).sqrt()
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.numerics import NonFinite
+from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.rules import _births, rule
+
+
+@rule(Family.NUMERICS)
+def non_finite(evidence: Evidence) -> Iterator[Fault]:
+    return (_births.fault(seen, Severity.ERROR) for seen in evidence.of(NonFinite) if not seen.edge)

@@ -1,0 +1,42 @@
+"""An attention or recurrent layer expects (steps, batch, features) and gets (batch, steps, features).
+
+## Why it matters
+`batch_first` is False by default. The shapes still fit, so nothing fails, but the layer attends or recurs across the
+samples instead of along each one, and a NaN in one sample spreads to all. If the whole model is sequence-first and
+nothing in the file says which axis is the batch, this is a note.
+
+## Example
+    self.attend = nn.MultiheadAttention(64, 4)
+
+## Instead
+    self.attend = nn.MultiheadAttention(64, 4, batch_first=True)
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.batch import Mixing
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.rules import rule
+
+
+@rule(Family.BATCH)
+def sequence_first(evidence: Evidence) -> Iterator[Fault]:
+    for mixing in evidence.of(Mixing):
+        if not (mixing.sequence_first and mixing.first and (layer := mixing.first.layer)):
+            continue
+        may_be_meant = mixing.other_axis_is_batch and not mixing.evidence
+        if may_be_meant:
+            message, note = f"`nn.{layer.kind}` treats axis 1 as the batch", "that is right for sequence-first data"
+        else:
+            message = f"`nn.{layer.kind}` is sequence-first, and its data is batch-first"
+            note = f"axis 0 is the batch: {mixing.evidence}" if mixing.evidence else "no other axis behaves as a batch"
+        yield Fault(
+            message,
+            at=layer.built or mixing.first.at,
+            label="`batch_first` is False",
+            notes=(note,),
+            related=(Related(mixing.first.at, "it runs across axis 0 here, so each sample sees the others"),),
+            help="for batch-first data, pass `batch_first=True`",
+            severity=Severity.NOTE if may_be_meant else Severity.ERROR,
+        )

@@ -1,0 +1,38 @@
+"""A parameter is made with `torch.empty` or `torch.Tensor(...)` and never filled.
+
+## Why it matters
+It holds whatever was in that memory: zeros on one run, and 1e38 or NaN on the next. It is a note if the file also
+loads a checkpoint, which may fill it.
+
+## Example
+    self.weight = nn.Parameter(torch.empty(8, 8))
+
+## Instead
+    self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(8, 8)))
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.numerics import Uninitialised
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.records.units import listing
+from torchdoctor.rules import rule
+
+
+@rule(Family.NUMERICS)
+def uninitialised_parameter(evidence: Evidence) -> Iterator[Fault]:
+    by_line = {seen.weight.built: seen for seen in list(evidence.of(Uninitialised))[::-1]}
+    if not by_line:
+        return
+    first, *others = list(by_line.values())[::-1]
+    names = listing([seen.weight.name for seen in (first, *others)])
+    yield Fault(
+        f"{names} {'are' if others else 'is'} never initialised",
+        at=first.weight.built,
+        label=f"{first.count:,} of {first.total:,} values are whatever was in memory",
+        related=tuple(Related(other.weight.built, f"so is `{other.weight.name}`") for other in others),
+        help="fill it in `__init__`, with `nn.init.xavier_uniform_` or `nn.init.zeros_`",
+        severity=Severity.NOTE if first.may_be_loaded else Severity.ERROR,
+        for_any_input=True,
+    )

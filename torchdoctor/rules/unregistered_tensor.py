@@ -1,0 +1,35 @@
+"""A tensor attribute is no buffer, so `.to()` leaves it behind.
+
+## Why it matters
+A module moves only its parameters and buffers. A position table or a mask kept as a plain attribute stays on the
+CPU, and the first operation that meets it on the GPU fails.
+
+## Example
+    self.table = table
+
+## Instead
+    self.register_buffer("table", table)
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.device import Unregistered
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.report import Family, Fault
+from torchdoctor.rules import _strays, rule
+
+
+@rule(Family.DEVICE)
+def unregistered_tensor(evidence: Evidence) -> Iterator[Fault]:
+    reported = {stray.holder.at for stray in evidence.of(Unregistered)}
+    for holder in _strays.holders(evidence, "tensor", "parameter", "derived"):
+        if holder.at not in reported:
+            name = holder.path.rpartition(".")[2]
+            yield Fault(
+                f"`{holder.path}` stays on the CPU when the model moves",
+                at=holder.at,
+                label=f"a plain {holder.container or 'attribute'}, not a buffer",
+                related=_strays.struck(evidence, holder),
+                help=f'use `self.register_buffer("{name}", ...)`, with `persistent=False` to keep it out of checkpoints',
+                for_any_input=True,
+            )

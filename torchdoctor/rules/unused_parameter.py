@@ -1,0 +1,55 @@
+"""A layer is built and never used, or its result is thrown away.
+
+## Why it matters
+It is often a slip, such as calling `norm1` twice and `norm2` never. It also stops `DistributedDataParallel`, which
+waits for every gradient. It is a note when other code refers to the layer, in a method or branch that did not run.
+
+## Example
+    self.norm(x)
+    return self.head(x)
+
+## Instead
+    x = self.norm(x)
+    return self.head(x)
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.gradient import Idle
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.records.units import listing
+from torchdoctor.rules import _wording, rule
+
+
+@rule(Family.GRADIENT)
+def unused_parameter(evidence: Evidence) -> Iterator[Fault]:
+    dropped = [idle for idle in evidence.of(Idle) if idle.called]
+    for idle in dropped[-1:]:  # the others mostly feed this one
+        yield Fault(
+            f"the result of `{idle.owner}` never reaches the output",
+            at=idle.called,
+            label="computed, then dropped",
+            notes=(f"no gradient reached {_wording.names([weight for each in dropped for weight in each.weights])}",),
+            related=(Related(idle.built, "it is built here"),),
+            help="use the result, or remove the layer",
+            severity=Severity.NOTE if idle.referenced else Severity.WARNING,
+        )
+    never_called = [idle for idle in evidence.of(Idle) if not idle.called]
+    for idle in never_called:
+        if not idle.referenced:
+            yield Fault(
+                f"`{idle.owner}` is never used, so it never learns",
+                at=idle.built,
+                label="nothing calls or reads it",
+                help="use it in forward, or remove it",
+                severity=Severity.WARNING,
+            )
+    if skipped := [idle for idle in never_called if idle.referenced]:
+        yield Fault(
+            f"{listing([idle.owner for idle in skipped])} got no gradient with these inputs",
+            at=skipped[0].built,
+            label="only code that did not run uses it",
+            help="if training does not use it either, remove it, or give DDP `find_unused_parameters=True`",
+            severity=Severity.NOTE,
+        )

@@ -1,0 +1,14 @@
+"""Ask a worker what torch makes of this machine."""
+
+from torchdoctor.records.job import Job, Target
+from torchdoctor.records.progress import Hardware
+from torchdoctor.supervisor.pool import Pool, WorkerError
+
+
+def inspect_hardware() -> Hardware:
+    with Pool() as pool:
+        pool.submit(Job("hardware", Target("")))
+        for _, observation in pool.results():
+            if isinstance(observation, Hardware):
+                return observation
+    raise WorkerError("torch could not describe this machine")

@@ -1,0 +1,116 @@
+"""Trace each NaN and Inf from the operator where it is born. Most are harmless: only those that arrive are asked for."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from torchdoctor.records.numerics import NonFinite
+from torchdoctor.worker import compat
+from torchdoctor.worker.observers.lineage import Lineage
+from torchdoctor.worker.tracing.events import Op, Origin, describe
+from torchdoctor.worker.tracing.storages import dtype_name, facts
+from torchdoctor.worker.tracing.tracer import Observer, unobserved
+
+Value = Literal["NaN", "Inf"]
+MAX_PATH = 6
+_UNFILLED = ("empty", "new_empty", "resize_", "set_")
+_FROM_CONSTANTS = {"lift_fresh", "full", "full_like", "new_full", "scalar_tensor"}
+
+
+@dataclass(frozen=True)
+class Trouble:
+    value: Value
+    origin: Origin | None
+    kernel: str
+    in_backward: bool
+    operands: str
+    dtype: str
+    deliberate: bool = False  # an infinity that the code wrote itself, as masks do
+    mask: Origin | None = None
+    path: tuple[Origin, ...] = ()
+
+
+def worst_in(tensor: torch.Tensor) -> Value | None:
+    if not tensor.is_floating_point() or tensor.is_meta or tensor.is_nested:
+        return None
+    with unobserved():
+        if facts(tensor).blank or tensor.element_size() == 1:
+            return None
+        values = tensor if tensor.layout == torch.strided else tensor.to_dense()
+        if math.isfinite(values.sum()):  # one pass settles nearly every case
+            return None
+        return "NaN" if values.isnan().any() else "Inf" if values.isinf().any() else None
+
+
+class Finiteness(Observer):
+    def __init__(self, lineage: Lineage) -> None:
+        self._lineage = lineage
+
+    def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
+        if op.info.name.startswith(_UNFILLED):
+            return
+        troubles = [(tensor, self._trouble(op, tensor, value)) for tensor in outputs if (value := worst_in(tensor))]
+        for tensor in outputs:
+            if not compat.is_view(tensor):
+                facts(tensor).trouble = None
+        for tensor, trouble in troubles:
+            facts(tensor).trouble = trouble
+
+    def _trouble(self, op: Op, output: torch.Tensor, value: Value) -> Trouble:
+        in_backward = compat.in_backward()
+        origin = op.origin or (self._lineage.origin_of(compat.running_node()) if in_backward else None)
+        inherited = [trouble for name, tensor in op.inputs if (trouble := _brought(op, name, tensor))]
+        worst = min(inherited, key=lambda t: (t.value != "NaN", t.deliberate, t.in_backward), default=None)
+        if worst and (worst.value == value or not worst.deliberate):
+            return replace(worst, value=value, path=_extended(worst, origin))
+        asked_for = op.info.name in _FROM_CONSTANTS or any(isinstance(a, float) and math.isinf(a) for a in op.args)
+        dtype, mask = dtype_name(output.dtype), worst.origin if worst else None
+        return Trouble(value, origin, op.info.name, in_backward, _ranges(op), dtype, asked_for and not worst, mask)
+
+
+def _brought(op: Op, name: str, tensor: torch.Tensor) -> Trouble | None:
+    known = facts(tensor)
+    if name in op.info.written:  # its old values are gone
+        return known.trouble  # type: ignore[no-any-return]
+    if not (value := worst_in(tensor)):
+        return None
+    return known.trouble or Trouble(value, known.origin, "data", False, "", dtype_name(tensor.dtype), value == "Inf")
+
+
+def _extended(trouble: Trouble, origin: Origin | None) -> tuple[Origin, ...]:
+    last = trouble.path[-1] if trouble.path else trouble.origin
+    if origin is None or origin.site is None or origin is last:
+        return trouble.path
+    return (*trouble.path[: MAX_PATH - 1], origin)
+
+
+def _ranges(op: Op) -> str:
+    spans = []
+    with unobserved():
+        for name, tensor in op.inputs[:3]:
+            if tensor.is_floating_point() and tensor.numel() and tensor.layout == torch.strided:
+                low, high = float(tensor.min()), float(tensor.max())
+                if name not in op.info.written:
+                    spans.append(f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}")
+    return ", and ".join(spans)
+
+
+def explain(tensor: torch.Tensor, reached: str) -> NonFinite | None:
+    """Where the NaN or Inf in this tensor came from, unless it is an infinity that was asked for."""
+    with compat.functions_off():
+        trouble: Trouble | None = facts(tensor).trouble if worst_in(tensor) else None
+    if trouble is None or trouble.origin is None or trouble.deliberate:
+        return None
+    return NonFinite(
+        value=trouble.value,
+        born=trouble.origin.describe(),
+        kernel=trouble.kernel,
+        in_backward=trouble.in_backward,
+        operands=trouble.operands,
+        path=tuple(origin.describe() for origin in trouble.path),
+        reached=reached,
+        dtype=trouble.dtype,
+        mask=describe(trouble.mask),
+    )

@@ -1,0 +1,40 @@
+"""Memory that climbs within one forward by the same amount for each pass through a layer: no leak, but it looks like one."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from torchdoctor.records.memory import Repeats
+from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.storages import ledger
+from torchdoctor.worker.tracing.tracer import Observer
+
+MIN_PASSES = 3
+
+
+class Passes(Observer):
+    """Watch one forward."""
+
+    def __init__(self) -> None:
+        self._levels: dict[nn.Module, list[int]] = defaultdict(list)
+        self._called_at: dict[nn.Module, sites.Site | None] = {}
+
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._levels[module].append(ledger.bytes)
+        if module not in self._called_at:
+            self._called_at[module] = sites.here()
+
+    def steepest(self) -> Repeats | None:
+        found = []
+        for module, levels in self._levels.items():
+            rises = [after - before for before, after in itertools.pairwise(levels)]
+            # The first pass may keep an input or a cache that the others share.
+            if len(levels) >= MIN_PASSES and len(set(rises[1:])) == 1 and rises[-1] > 0 and [*module.parameters()]:
+                at = sites.span_of(self._called_at[module])
+                found.append(
+                    (not layers.is_builtin(module), Repeats(layers.path_of(module), at, len(levels), rises[-1]))
+                )
+        best = max(found, key=lambda pair: (pair[1].count * pair[1].bytes_each, pair[0]), default=None)
+        return best[1] if best else None

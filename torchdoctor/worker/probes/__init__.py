@@ -1,0 +1,1 @@
+"""One file for each experiment: a `Subject` in, observations out."""

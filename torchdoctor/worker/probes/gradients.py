@@ -1,0 +1,202 @@
+"""Which parameters learn, and for each one that does not, why."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from torchdoctor.records.common import Weight
+from torchdoctor.records.gradient import DeadInitialisation, GraphCut, Idle, ZeroGradient
+from torchdoctor.source import mentions
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.loading.session import reseed
+from torchdoctor.worker.loading.subject import Subject
+from torchdoctor.worker.observers.flow import Cut, Flow
+from torchdoctor.worker.observers.lineage import is_freed_graph_error
+from torchdoctor.worker.probes import stepping
+from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.tracer import tracer, unobserved
+
+SEEDS = 5
+MIN_PART = 4  # rows; fewer may all be dead ReLU units
+_FROZEN_ON_PURPOSE = re.compile(
+    r"teacher|target|\bema|_ema|momentum|frozen|freez|backbone|pretrained|stop.?grad|\bsg\b|\bfixed|probe|"
+    r"straight.?through|no.grad(?!\()|key_enc|encoder_k|_old|old_|reference|ref_model|prior|rnd",
+    re.IGNORECASE,
+)
+_PARTS = {2: "half", 3: "third", 4: "quarter"}
+
+
+class _Experiment:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._model = subject, subject.model.train()
+        self.parameters = stepping.trainable(self._model)
+        self.flow = Flow(list(self.parameters.values()))
+        self.touched: dict[str, torch.Tensor | None] = {}  # where a gradient was not zero; None if it has no values
+        self.reached = self.cuts = 0
+        self.has_graph = self.varies = False
+        self._used: int | None = None
+
+    def step(self, seed: int) -> None:
+        reseed(seed)
+        since = compat.next_node_number()
+        with tracer.watching(self.flow):
+            outputs = stepping.outputs_in(self._subject.forward())
+        results = [*outputs, *stepping.kept_results(self._model, since)]
+        reached, cuts = self.flow.reach(results)
+        self.varies |= self._used not in (None, reached)
+        self._used, self.reached, self.cuts = reached, self.reached | reached, self.cuts | cuts
+        self.has_graph |= any(output.requires_grad for output in outputs)
+        self._model.zero_grad()
+        # What is kept for a later look, such as an attention map, must not stand in for the output.
+        losses = [*outputs, *(result for result in results[len(outputs) :] if result.numel() == 1)]
+        if (loss := stepping.loss_of(losses)) is not None:
+            loss.backward()
+        with unobserved():
+            for name, parameter in self.parameters.items():
+                if parameter.grad is not None and facts(parameter.grad).blank:
+                    self.touched[name] = None
+                elif parameter.grad is not None:
+                    nonzero, before = parameter.grad.to_dense() != 0, self.touched.get(name)
+                    self.touched[name] = nonzero if before is None else nonzero | before
+
+    def starved(self) -> list[str]:
+        with unobserved():
+            learning = {name for name, mask in self.touched.items() if mask is None or mask.any() or not mask.numel()}
+        return [n for n, p in self.parameters.items() if n not in learning and not self.flow.is_written(p)]
+
+    def dead_parts(self) -> Iterator[tuple[str, str]]:
+        for name, mask in self.touched.items():
+            owner = self._model.get_submodule(name.rpartition(".")[0])
+            is_table = self.flow.is_picked_from(self.parameters[name])
+            if mask is not None and not is_table and not isinstance(owner, compat.RNNBase | compat.RNNCellBase):
+                if part := _dead_part(mask, _output_axes(owner, mask)):
+                    yield name, part
+
+
+def _output_axes(owner: nn.Module, weight: torch.Tensor) -> list[int]:
+    """Never a kernel's axes, where short inputs leave taps unused, nor a layer's inputs, which may be dead units."""
+    if weight.dim() < 2:
+        return []
+    if layers.is_builtin(owner):
+        return [1 if getattr(owner, "transposed", False) else 0]
+    return [0, weight.dim() - 1] if weight.dim() < 4 else []
+
+
+def _dead_part(touched: torch.Tensor, axes: list[int]) -> str | None:
+    with unobserved():
+        for axis in axes if touched.any() else ():
+            alive = touched.movedim(axis, 0).flatten(1).any(1)
+            for pieces, word in _PARTS.items():
+                if len(alive) % pieces == 0 and touched.numel() // pieces >= MIN_PART * MIN_PART:
+                    rows = alive.view(pieces, -1)
+                    dead = [index for index in range(pieces) if not rows[index].any()]
+                    # Random dead units leave holes everywhere; a dropped chunk leaves the others whole.
+                    if dead and all(index in dead or rows[index].all() for index in range(pieces)):
+                        if rows.shape[1] >= MIN_PART or touched.dim() > 2:
+                            first, size = dead[0] * rows.shape[1], rows.shape[1]
+                            return f"a whole {word} ({first}:{first + size} along axis {axis})"
+    return None
+
+
+def probe(subject: Subject) -> None:
+    channel.stage("tracing gradients")
+    zeroed = stepping.perturb(subject.model)
+    experiment = _Experiment(subject)
+    for seed in range(SEEDS):
+        try:
+            experiment.step(seed)
+        except RuntimeError as error:
+            if not seed or not is_freed_graph_error(error):  # the training probe reports a graph that is carried over
+                raise
+            break
+        if not experiment.starved() and next(experiment.dead_parts(), None) is None:
+            break
+    _report(subject, experiment)
+    if any(experiment.parameters[name].dim() > 1 for name in zeroed):
+        _probe_initialisation(subject, set(experiment.parameters) - set(experiment.starved()), zeroed)
+
+
+def _report(subject: Subject, experiment: _Experiment) -> None:
+    model, flow = subject.model, experiment.flow
+    behind: dict[int, tuple[Cut, list[Weight]]] = {}
+    idle: dict[str, list[str]] = defaultdict(list)
+    zero: list[str] = []
+    starved = experiment.starved()
+    for name in starved:
+        parameter = experiment.parameters[name]
+        cut = flow.blame(parameter, experiment.cuts)
+        if cut and (name not in experiment.touched or cut.kind == "flat"):
+            behind.setdefault(cut.bit, (cut, []))[1].append(layers.weight(model, name))
+        elif name in experiment.touched:
+            zero.append(name)
+        else:
+            idle[_widest_idle_owner(name, experiment)].append(name)
+    for cut, weights in behind.values():
+        operation = cut.origin.describe()
+        deliberate = _is_deliberate(cut, weights, experiment.has_graph)
+        channel.send(GraphCut(cut.kind, operation, cut.tensor, tuple(weights), deliberate))
+    for owner, names in idle.items():
+        used = next(filter(None, (flow.first_use(experiment.parameters[name]) for name in names)), None)
+        weights = [layers.weight(model, name) for name in names]
+        referenced = experiment.varies or _is_referenced(subject, owner)
+        channel.send(
+            Idle(
+                owner, layers.weight(model, owner).built, tuple(weights), sites.span_of(used and used.site), referenced
+            )
+        )
+    for names, part in (*([(zero, None)] if zero else []), *(([name], part) for name, part in experiment.dead_parts())):
+        used = flow.first_use(experiment.parameters[names[-1]])
+        weights = [layers.weight(model, name) for name in names]
+        channel.send(ZeroGradient(tuple(weights), sites.span_of(used and used.site), part, experiment.varies))
+
+
+def _widest_idle_owner(name: str, experiment: _Experiment) -> str:
+    parts = name.split(".")
+    for depth in range(1, len(parts)):
+        prefix = ".".join(parts[:depth])
+        inside = [other for other in experiment.parameters if other.startswith(prefix + ".")]
+        if not any(other in experiment.touched for other in inside):
+            return prefix
+    return name
+
+
+def _is_referenced(subject: Subject, path: str) -> bool:
+    """Whether code that did not run may use it: another method, a branch, or a caller."""
+    parent, _, attribute = path.rpartition(".")
+    owner = subject.model.get_submodule(parent)
+    if layers.is_builtin(owner) or layers.file_of(owner) not in subject.files:
+        return True  # an item of a container, or a part of a library's model
+    return mentions.is_attribute_read(subject.files, attribute, type(owner))
+
+
+def _is_deliberate(cut: Cut, weights: list[Weight], has_graph: bool) -> bool:
+    if cut.origin.site is None or cut.kind == "function":
+        return True
+    if cut.kind in ("discrete", "no_grad") and not has_graph:  # a model that only predicts
+        return True
+    words = [mentions.surroundings(cut.origin.site.span), *(weight.name for weight in weights[:1])]
+    return cut.kind in ("detach", "no_grad") and bool(_FROZEN_ON_PURPOSE.search("\n".join(words)))
+
+
+def _probe_initialisation(subject: Subject, able: set[str], zeroed: list[str]) -> None:
+    """From the real starting values, give noise to whatever gets a gradient, until nothing more does."""
+    subject.rebuild()
+    experiment = _Experiment(subject)
+    stuck = able
+    for seed in range(len(zeroed) + 1):
+        experiment.step(seed)
+        before, stuck = stuck, able & set(experiment.starved())
+        if not stuck or (seed and stuck == before):
+            break
+        with unobserved():
+            for name in set(zeroed) - stuck:
+                experiment.parameters[name].data.normal_(std=0.1)
+    if causes := [name for name in zeroed if name in stuck and experiment.parameters[name].dim() > 1]:
+        with compat.functions_off():
+            origin = facts(experiment.parameters[causes[-1]]).origin
+        weights = tuple(layers.weight(subject.model, name) for name in experiment.parameters if name in stuck)
+        channel.send(DeadInitialisation(weights, sites.span_of(origin and origin.site)))

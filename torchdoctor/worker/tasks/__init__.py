@@ -1,0 +1,37 @@
+"""What a worker does for each kind of job."""
+
+import os
+from collections.abc import Callable
+
+from torchdoctor.records import wire
+from torchdoctor.records.job import Job
+from torchdoctor.records.progress import Finished, Gap
+from torchdoctor.worker import channel, guards
+from torchdoctor.worker.loading import failures
+from torchdoctor.worker.probes.stopping import Stopped
+from torchdoctor.worker.tasks import checking, hardware
+
+_TASKS: dict[str, Callable[[Job], None]] = {
+    "survey": checking.survey,
+    "examine": checking.examine,
+    "train": checking.train,
+    "size": checking.size,
+    "hardware": hardware.describe,
+}
+
+
+def perform(job: Job, folder: str) -> None:
+    writer, pid = wire.Writer(folder), os.getpid()
+    writer.send(wire.Started(pid))
+    channel.connect(writer.send)
+    guards.install(folder)
+    try:
+        _TASKS[job.task](job)
+    except Stopped as stopped:
+        if str(stopped):
+            channel.send(Gap(str(stopped)))
+    except (Exception, SystemExit) as error:
+        channel.debug(error)
+        channel.send(Gap(f"torchdoctor could not finish: {failures.summary(error)}"))
+    if os.getpid() == pid:  # the user's code may have forked
+        channel.send(Finished())

@@ -1,0 +1,156 @@
+"""The jobs of `check`. Each loads the model afresh, in a process of its own."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchdoctor.records.batch import NoSpread
+from torchdoctor.records.job import Job
+from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Resolved
+from torchdoctor.source import mentions, reading
+from torchdoctor.worker import channel
+from torchdoctor.worker.devices import violations
+from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.loading import failures, vocabulary
+from torchdoctor.worker.loading.building import Builder, NotAModel
+from torchdoctor.worker.loading.discovery import Discovery
+from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
+from torchdoctor.worker.loading.session import Session, open_program
+from torchdoctor.worker.loading.subject import Subject, has_values
+from torchdoctor.worker.probes import batches, gradients, modes, numerics, sizes, stepping, training
+from torchdoctor.worker.probes.stopping import Stopped
+from torchdoctor.worker.tasks.setup import prepare
+from torchdoctor.worker.tracing import holdings
+
+MAX_MODELS = 200
+_LOADS_WEIGHTS = r"load_state_dict|from_pretrained|load_\w*(weights|checkpoint)\w*"
+
+
+def survey(job: Job) -> None:
+    """Name the file's models."""
+    prepare("cpu", simulate=False, retarget=True)
+    channel.stage("reading the file")
+    target = job.target
+    session = Session(target, open_program(target))
+    discovery = Discovery(session)
+    candidates = list(filter(None, [discovery.named(target.name)])) if target.name else discovery.outermost()
+    if len(candidates) > MAX_MODELS:
+        channel.send(Gap(f"{len(candidates)} models is over the limit of {MAX_MODELS} for one file", total=True))
+    elif candidates or (target.searched and not session.failures):
+        places = (reading.span_of(target.file, candidate.definition) for candidate in candidates)
+        models = (replace(target, name=c.name, at=at, searched=False) for c, at in zip(candidates, places, strict=True))
+        channel.send(Found(tuple(models)))
+    elif session.failures and not target.name:
+        why = failures.summary(session.root_cause(next(iter(session.failures.values()))))
+        channel.send(Gap(f"no model was found, and part of the file could not run: {why}", total=True))
+    else:
+        missing = f"`{target.name}`" if target.name else "nn.Module with a forward, and builds no model"
+        channel.send(Gap(f"the file defines no {missing}", total=True))
+
+
+def examine(job: Job) -> None:
+    """Find out how to run the model, then make the experiments whose result is the same on every device."""
+    prepare("cpu", simulate=False, retarget=True)
+    channel.stage("reading the file")
+    if (subject := _resolve(job)) is None:
+        return
+    sizes.weigh(subject.model)
+    named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
+    channel.send(Mentioned(named))
+    channel.send(Resolved(replace(subject.recipe, accelerators=named)))
+    for unfilled in subject.builder.uninitialised:
+        channel.send(replace(unfilled, may_be_loaded=mentions.names_any([job.target.file], _LOADS_WEIGHTS)))
+    numerics.clean_inputs(subject)
+    is_finite = with_values = has_values([*holdings.state_of(subject.model), *stepping.outputs_in(subject.forward())])
+    if with_values:
+        with _attempting("the search for NaN"):
+            is_finite = numerics.probe(subject)
+    with _attempting("the gradient probe"):
+        gradients.probe(subject)
+    subject.rebuild()
+    stepping.perturb(subject.model)
+    with _attempting("the activation probe"):
+        modes.probe_activations(subject)
+        stepping.settle_statistics(subject)
+    with _attempting("the probes of eval mode"):
+        modes.probe_dropout(subject)
+        if is_finite:
+            batches.probe(subject)
+        elif with_values:
+            channel.send(NoSpread("the output is not finite to begin with"))
+    if not with_values:
+        channel.send(Gap("too large for this machine, so probed without values: NaN and batches were not checked"))
+
+
+def _resolve(job: Job) -> Subject | None:
+    try:
+        return Resolver(Builder(job.target, open_program(job.target)), job.options).resolve()
+    except NotAModel as error:
+        channel.send(Gap(str(error), total=True))
+    except (Unchecked, Broken) as failure:
+        if failure.model is not None:
+            sizes.weigh(failure.model)
+        if isinstance(failure, Broken):
+            channel.send(failures.describe(failure.error, failure.during))
+        else:
+            channel.send(Gap(str(failure), total=True))
+    return None
+
+
+@contextlib.contextmanager
+def _attempting(probe: str) -> Iterator[None]:
+    """One probe's failure does not stop the others. If it is the model's fault, training reports it."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        channel.debug(error)
+        channel.send(Gap(f"{probe} could not run: {failures.summary(error)}", minor=True))
+
+
+def _prepare_device(job: Job, simulate: bool) -> None:
+    machine.stands_in = job.device != "cpu" and job.device not in job.recipe.accelerators
+    prepare(job.device, simulate, retarget=True)
+
+
+def train(job: Job) -> None:
+    _prepare_device(job, job.options.simulate or not job.recipe.fits)
+    channel.send(OnDevice(machine.simulated))
+    subject = _load(job, job.recipe.fits)
+    training.probe(subject, job.options.steps)
+
+
+def size(job: Job) -> None:
+    _prepare_device(job, simulate=True)
+    try:
+        with channel.held_back():
+            subject = _load(replace(job, recipe=replace(job.recipe, batch=None)), fits=False)
+        sizes.probe_step(subject)
+    except (Exception, SystemExit) as error:
+        channel.debug(error)
+        channel.send(Gap(f"the training step could not be sized: {failures.summary(error)}", minor=True))
+
+
+def _load(job: Job, fits: bool) -> Subject:
+    channel.stage(f"building the model on {job.device}")
+    try:
+        subject = Subject.load(Builder(job.target, open_program(job.target)), job.recipe, fits)
+        subject.move_to(job.device)
+    except (Exception, SystemExit) as error:
+        channel.debug(error)
+        raise Stopped(f"it could not be built on {job.device}: {failures.summary(error)}") from error
+    with channel.held_back():
+        numerics.clean_inputs(subject)
+    if machine.simulated and any(vocabulary.role_of(name) == "lengths" for name, _ in subject.inputs.tensors()):
+        _place_lengths(subject)
+    return subject
+
+
+def _place_lengths(subject: Subject) -> None:
+    """Packing wants lengths on the CPU and masking wants them on the device: a caller would do what works."""
+    complaints = []
+    for subject.lengths_on_device in False, True:
+        with channel.held_back() as held, contextlib.suppress(Exception):
+            subject.forward()
+        violations.forget()
+        complaints.append(len(held))
+    subject.lengths_on_device = complaints[1] < complaints[0]
