@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from torchdoctor.reporters.console import print_hanging, text
-from torchdoctor.rules import Rule
+from torchdoctor.rules import Rule, every
 
 
 def print_list(rules: Sequence[Rule], console: Console) -> None:
@@ -44,3 +44,7 @@ def as_markdown(rules: Sequence[Rule]) -> str:
                 *(f"**{name}**\n\n{body.rstrip()}" for name, _, body in sections),
             ]
     return "\n\n".join(pages) + "\n"
+
+
+if __name__ == "__main__":
+    print(as_markdown(every()), end="")

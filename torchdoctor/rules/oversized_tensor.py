@@ -40,8 +40,9 @@ def oversized_tensor(evidence: Evidence) -> Iterator[Fault]:
     if large.is_weight and total:
         notes.append(f"the whole model has {total.count:,} parameters, {format_size(total.size)}")
         notes.append("training with Adam needs four times that: weights, gradients and two moments")
+    subject = f"`{tensor.name}`" if tensor.name else f"the result of `{large.made.title}`"
     yield Fault(
-        f"{f'`{tensor.name}`' if tensor.name else f'the result of `{large.made.title}`'} needs {format_size(large.size)}",
+        f"{subject} needs {format_size(large.size)}",
         at=large.made.at,
         label=f"{' × '.join(map(str, _as_written(large)))} {tensor.dtype} = {format_size(large.size)}",
         notes=tuple(notes),

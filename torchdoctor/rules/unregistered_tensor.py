@@ -30,6 +30,6 @@ def unregistered_tensor(evidence: Evidence) -> Iterator[Fault]:
                 at=holder.at,
                 label=f"a plain {holder.container or 'attribute'}, not a buffer",
                 related=_strays.struck(evidence, holder),
-                help=f'use `self.register_buffer("{name}", ...)`, with `persistent=False` to keep it out of checkpoints',
+                help=f'use `self.register_buffer("{name}", ...)`, with `persistent=False` if it need not be saved',
                 for_any_input=True,
             )

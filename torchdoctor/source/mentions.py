@@ -27,12 +27,13 @@ def accelerators(file: str) -> set[str]:
 @functools.cache
 def _nodes(file: str) -> list[tuple[str, ast.AST]]:
     """Every node, with the name of the function that it is in."""
-    found, pending = [], [("", reading.tree_or_empty(file))]
+    found = []
+    pending: list[tuple[str, ast.AST]] = [("", reading.tree_or_empty(file))]
     while pending:
         function, node = pending.pop()
         found.append((function, node))
         inside = node.name if isinstance(node, syntax.FUNCTIONS) else function
-        pending += [(inside, child) for child in ast.iter_child_nodes(node)][::-1]  # type: ignore[misc]
+        pending += [(inside, child) for child in ast.iter_child_nodes(node)][::-1]
     return found
 
 

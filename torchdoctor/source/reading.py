@@ -52,7 +52,7 @@ def parse(file: str) -> ast.Module:
 
 @functools.cache
 def lines(file: str) -> tuple[str, ...]:
-    """Empty for a file that cannot be read. Only a newline ends a line: `splitlines` would also break at a form feed."""
+    """Empty for a file that cannot be read. Only a newline ends a line: `splitlines` also breaks at a form feed."""
     try:
         return tuple(read(file).split("\n"))
     except Unreadable:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices import moves, recurrent, violations
@@ -13,7 +14,7 @@ from torchdoctor.worker.tracing.events import Call, tensors_in
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
-Tensor, _Base = torch.Tensor, compat.TensorBase
+_Base = compat.TensorBase
 Handler = Callable[..., Any]
 _handlers: dict[Any, Handler] = dict.fromkeys(recurrent.FUNCTIONS, recurrent.run)
 _answers: dict[Any, Handler] = {}

@@ -36,7 +36,7 @@ def run(function: Any, args: Any, kwargs: Any, destination: str | None = None) -
 
 
 def run_unjudged(function: Any, args: Any, destination: str) -> Any:
-    """For a function whose arguments have been checked as a whole: the CPU's way of computing it is not the device's."""
+    """For a function whose arguments have been checked as a whole: the CPU computes it in another way."""
     machine.thread.judging = False
     try:
         return run(function, args, {}, destination)

@@ -48,7 +48,7 @@ def _set(module: Any, **replacements: Any) -> None:
         setattr(module, name, replacement)
 
 
-class _Inert(contextlib.nullcontext):  # type: ignore[type-arg]
+class _Inert(contextlib.nullcontext):
     """A stream or an event: on the CPU, everything has always already happened."""
 
     device = None

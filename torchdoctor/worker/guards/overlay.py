@@ -61,9 +61,9 @@ class Overlay:
         return shadow
 
     def install(self) -> None:
-        builtins.open = io.open = self._open  # type: ignore[assignment]
+        builtins.open = io.open = self._open
         real_open, real_save = os.open, torch.save
-        replacements = {
+        replacements: dict[str, Any] = {
             "open": lambda path, flags, *a, **k: real_open(self._for_flags(path, flags, k), flags, *a, **k),
             "listdir": self._listdir,
             "scandir": self._scandir,

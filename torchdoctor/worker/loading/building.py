@@ -55,7 +55,7 @@ class Builder:
 
     def known_arguments(self, init: str) -> dict[str, Any]:
         signature = arguments.signature_of(self.callee())
-        known = {}
+        known: dict[str, Any] = {}
         for args, kwargs in self._from_file(), self._from_text(init):
             known |= signature.bind_partial(*args, **kwargs).arguments
         return known
@@ -93,7 +93,8 @@ class Builder:
             given = list(self.session.evaluate(ast.Call(ast.Name(CONVENTION, ast.Load()), [], [])))
             is_pair = len(given) == 2 and isinstance(given[0], list) and isinstance(given[1], dict)  # ParityBench's
             return (given[0], given[1]) if is_pair else (given, {})
-        call, values = self.candidate.call, {}
+        call = self.candidate.call
+        values: dict[str, Any] = {}
         if call is None:
             return [], {}
         names = list(arguments.signature_of(self.callee()).parameters)

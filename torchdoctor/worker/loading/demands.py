@@ -34,7 +34,7 @@ def demands_of(error: BaseException) -> list[Demand]:
         try:
             if modules:
                 found += _of_layer(*modules[0])
-            for call in failed_calls(error):
+            for call in () if isinstance(error, TypeError) else failed_calls(error):
                 reader = next(
                     (read for names, read in _READERS if call.name.strip("_").startswith(names)), _elementwise
                 )

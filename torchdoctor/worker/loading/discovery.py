@@ -24,9 +24,9 @@ _WRAPPERS = {
     "script",
 }
 _COPIES = {"deepcopy", "prepare", "load", "trace"}
-_MODEL_LAYERS = (nn.Sequential, nn.Linear, nn.Bilinear, nn.Embedding, nn.MultiheadAttention, compat.Convolution)
+_MODEL_LAYERS: tuple[type, ...] = (nn.Sequential, nn.Linear, nn.Bilinear, nn.Embedding, nn.MultiheadAttention)
 _MODEL_LAYERS += (compat.RNNBase, compat.RNNCellBase, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
-_MODEL_LAYERS += (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_MODEL_LAYERS += (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, compat.Convolution)
 _MODEL_VARIABLE = re.compile(r"(\w+_)?(model|net|network)\d*", re.IGNORECASE)
 
 

@@ -102,7 +102,7 @@ def _guess(action: argparse.Action) -> Any:
     if action.choices:
         value = next(iter(action.choices))
     elif action.type in (int, float):
-        value = action.type(vocabulary.number_for(action.dest, vocabulary.SCALES[0]))  # type: ignore[operator]
+        value = action.type(vocabulary.number_for(action.dest, vocabulary.SCALES[0]))
     else:
         value = action.dest
     return [value] if action.nargs in ("+", "*") else value

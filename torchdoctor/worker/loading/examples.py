@@ -48,20 +48,21 @@ def _calls(builder: Builder) -> Iterator[Example]:
     if not candidate.statement:
         return
     aliases = {candidate.variable}
+
+    def is_model(node: ast.expr, statement: Statement) -> bool:
+        node = unchained(node.value if isinstance(node, ast.Attribute) and node.attr == "forward" else node)
+        if isinstance(node, ast.Name):
+            return program.variable(node.id, statement.scope, statement.position) in aliases
+        return node is candidate.call
+
     for statement in program.statements[candidate.statement.position :]:
         if not statement.is_simple:
             continue
-
-        def is_model(node: ast.expr, statement: Statement = statement) -> bool:
-            node = unchained(node.value if syntax.last_name(node) == "forward" and hasattr(node, "value") else node)
-            if isinstance(node, ast.Name):
-                return program.variable(node.id, statement.scope, statement.position) in aliases
-            return node is candidate.call
-
-        yield from (Example(call, statement) for call in syntax.plain_calls(statement.node) if is_model(call.func))
+        calls = syntax.plain_calls(statement.node)
+        yield from (Example(call, statement) for call in calls if is_model(call.func, statement))
         if isinstance(statement.node, ast.Assign) and statement is not candidate.statement:
             bound = {(statement.home, name) for name in statement.binds}
-            aliases = aliases | bound if is_model(statement.node.value) else aliases - bound
+            aliases = aliases | bound if is_model(statement.node.value, statement) else aliases - bound
 
 
 def inputs_of(example: Example, builder: Builder, model: nn.Module) -> Inputs:

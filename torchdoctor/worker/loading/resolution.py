@@ -59,7 +59,8 @@ class Resolver:
 
     def _constructions(self) -> Iterator[tuple[str | None, tuple[Given, ...]]]:
         builder, flag = self._builder, self._options.init or ""
-        call, given = builder.candidate.call, ()
+        call = builder.candidate.call
+        given: tuple[Given, ...] = ()
         if flag:
             given = (Given("init", (flag,), "flag"),)
         elif builder.follows_convention:

@@ -54,7 +54,7 @@ class _Watcher(Observer):
         trial.consumed.update(facts(tensor).number for tensor in tensors)
         if call.name == "embedding":
             number = facts(tensors[0]).number
-            trial.tables[number] = min(len(tensors[1]), trial.tables.get(number, math.inf))
+            trial.tables[number] = min(len(tensors[1]), trial.tables.get(number, len(tensors[1])))
         elif call.name in ("view", "reshape") and result.dim() == 2 and call.args[1:2] == (-1,):
             data = tensors[0]
             if data.dim() > 2 and result.shape[0] != data.shape[0] and result.shape[1] != data.shape[-1]:

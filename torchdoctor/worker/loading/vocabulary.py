@@ -32,7 +32,8 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r".*(drop|pdrop).*|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
     (r".*(eps|epsilon)", lambda _: 1e-5),
     (r"lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
-    (r".*(momentum|alpha|beta\d?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)", lambda _: 0.5),
+    (r".*(momentum|alpha|beta\d?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
+     lambda _: 0.5),
     (r".*(pad\w*_(idx|id|index|token\w*)|ignore_index|pad_?idx)|seed|.*rank|gpu|.*_id|.*_idx|index|idx", lambda _: 0),
     (r".*(stride|dilation|groups?|ngpu|world_size|padding)s?|pad|s", lambda _: 1),
     (r".*(kernel|filter_size|ksize|window).*|k|ks", lambda _: 3),
@@ -46,7 +47,8 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
      r"expan|reduction|top_?k|order|degree).*|n|r", lambda _: 2),
     (r".*experts?", lambda _: 4),
     (rf".*(class|label|categor|action|tag).*|{_COUNT}cls", lambda scale: scale.classes),
-    (r"(\w+_)?(in|input|img|image)_?(channels?|chans?|chs?|c|nc|planes)|c_?in|nc|c1|channels?_(in|img)", lambda s: s.channels_in),
+    (r"(\w+_)?(in|input|img|image)_?(channels?|chans?|chs?|c|nc|planes)|c_?in|nc|c1|channels?_(in|img)",
+     lambda s: s.channels_in),
     (rf"({_COUNT}|d_|dim_)?(in|inp|input|inputs|obs|state)(_?(features?|feats?|size|dims?))?", lambda s: s.features_in),
 ]  # fmt: skip
 _FLAG = re.compile(

@@ -12,10 +12,11 @@ from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer
 
 _SQUASHES = {"softmax": "softmax", "sigmoid": "sigmoid", "sigmoid_": "sigmoid"}
+_NEVER_SQUASHED = {"cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"}
 _WRONG_AFTER = {
-    "softmax": {"cross_entropy", "nll_loss", "kl_div", "ctc_loss", "binary_cross_entropy_with_logits", "log_softmax", "softmax"},
-    "sigmoid": {"cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss", "sigmoid"},
-}  # fmt: skip
+    "softmax": {*_NEVER_SQUASHED, "kl_div", "ctc_loss", "log_softmax", "softmax"},
+    "sigmoid": {*_NEVER_SQUASHED, "multilabel_soft_margin_loss", "sigmoid"},
+}
 _FUNCTION_OF = {
     "CrossEntropyLoss": "cross_entropy",
     "NLLLoss": "nll_loss",
@@ -28,9 +29,9 @@ _FUNCTION_OF = {
 
 class Activations(Observer):
     def calling(self, call: Call) -> None:
-        if call.outermost and call.args and isinstance(scores := call.args[0], torch.Tensor) and scores.requires_grad:
-            if facts(scores).activation:
-                meet(scores, call.name, call.origin.describe())
+        scores = call.argument(0, "input")
+        if call.outermost and isinstance(scores, torch.Tensor) and scores.requires_grad and facts(scores).activation:
+            meet(scores, call.name, call.origin.describe())
 
     def called(self, call: Call, result: Any) -> None:
         if call.outermost and call.name in _SQUASHES and isinstance(result, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Trace each NaN and Inf from the operator where it is born. Most are harmless: only those that arrive are asked for."""
+"""Trace each NaN and Inf from the operator where it is born. Only those that arrive somewhere are asked for."""
 
 import math
 from dataclasses import dataclass, replace
@@ -73,7 +73,7 @@ class Finiteness(Observer):
 def _brought(op: Op, name: str, tensor: torch.Tensor) -> Trouble | None:
     known = facts(tensor)
     if name in op.info.written:  # its old values are gone
-        return known.trouble  # type: ignore[no-any-return]
+        return known.trouble
     if not (value := worst_in(tensor)):
         return None
     return known.trouble or Trouble(value, known.origin, "data", False, "", dtype_name(tensor.dtype), value == "Inf")

@@ -1,4 +1,4 @@
-"""Memory that climbs within one forward by the same amount for each pass through a layer: no leak, but it looks like one."""
+"""Memory that climbs within one forward, by the same amount for each pass through a layer. It is no leak."""
 
 import itertools
 from collections import defaultdict

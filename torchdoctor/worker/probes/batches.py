@@ -19,7 +19,7 @@ from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
 
 MAX_CELLS = 16
 _MIXES_BY_DESIGN = re.compile(
-    r"graph|\bg(cn|nn|at)|adj|\bnodes?\b|_nodes?\b|edge_|instances?\b|\bbag\b|pairwise|contrast|mini_?batch|std_?dev|"
+    r"graph|gcn|gnn|\bgat(\b|conv|layer)|\badj(\b|_|ac)|\bnodes?\b|_nodes?\b|edge_|instances?\b|\bbag\b|pairwise|contrast|mini_?batch|std_?dev|"
     r"loss|mixup|mix_?style|shuffle|sinkhorn|batch.?(re)?norm|batch.?stat|queue|capacity|quantiz|prototyp|support",
     re.IGNORECASE,
 )

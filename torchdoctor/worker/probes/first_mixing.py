@@ -69,11 +69,8 @@ def find(model: nn.Module, inputs: Inputs, axis: int) -> tuple[Origin | None, bo
             layouts = independence.samples_touched(mask, count)
             return bool(layouts) and all(touched[1:].any() for touched in layouts)
 
-    runs = [(keep, inputs)]
-    runs += [
-        (visit, independence.with_sample_replaced(inputs, axis, n)) for visit, n in ((compare, count - 1), (mixes, 0))
-    ]
-    for visit, given in runs:
+    first, last = (independence.with_sample_replaced(inputs, axis, sample) for sample in (0, count - 1))
+    for visit, given in (keep, inputs), (compare, last), (mixes, first):
         with tracer.watching(_Results(visit)) as results:
             outputs = independence.outputs_for(model, given)
     with compat.functions_off():

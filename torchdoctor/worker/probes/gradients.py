@@ -16,7 +16,8 @@ from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.observers.flow import Cut, Flow
 from torchdoctor.worker.observers.lineage import is_freed_graph_error
 from torchdoctor.worker.probes import stepping
-from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing import layers
+from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import tracer, unobserved
 
@@ -72,14 +73,13 @@ class _Experiment:
         for name, mask in self.touched.items():
             owner = self._model.get_submodule(name.rpartition(".")[0])
             is_table = self.flow.is_picked_from(self.parameters[name])
-            if mask is not None and not is_table and not isinstance(owner, compat.RNNBase | compat.RNNCellBase):
-                if part := _dead_part(mask, _output_axes(owner, mask)):
-                    yield name, part
+            if mask is not None and not is_table and (part := _dead_part(mask, _output_axes(owner, mask))):
+                yield name, part
 
 
 def _output_axes(owner: nn.Module, weight: torch.Tensor) -> list[int]:
     """Never a kernel's axes, where short inputs leave taps unused, nor a layer's inputs, which may be dead units."""
-    if weight.dim() < 2:
+    if weight.dim() < 2 or isinstance(owner, compat.RNNBase | compat.RNNCellBase):
         return []
     if layers.is_builtin(owner):
         return [1 if getattr(owner, "transposed", False) else 0]
@@ -95,10 +95,9 @@ def _dead_part(touched: torch.Tensor, axes: list[int]) -> str | None:
                     rows = alive.view(pieces, -1)
                     dead = [index for index in range(pieces) if not rows[index].any()]
                     # Random dead units leave holes everywhere; a dropped chunk leaves the others whole.
-                    if dead and all(index in dead or rows[index].all() for index in range(pieces)):
-                        if rows.shape[1] >= MIN_PART or touched.dim() > 2:
-                            first, size = dead[0] * rows.shape[1], rows.shape[1]
-                            return f"a whole {word} ({first}:{first + size} along axis {axis})"
+                    is_clean = all(index in dead or rows[index].all() for index in range(pieces))
+                    if dead and is_clean and ((size := rows.shape[1]) >= MIN_PART or touched.dim() > 2):
+                        return f"a whole {word} ({dead[0] * size}:{(dead[0] + 1) * size} along axis {axis})"
     return None
 
 
@@ -143,15 +142,11 @@ def _report(subject: Subject, experiment: _Experiment) -> None:
         used = next(filter(None, (flow.first_use(experiment.parameters[name]) for name in names)), None)
         weights = [layers.weight(model, name) for name in names]
         referenced = experiment.varies or _is_referenced(subject, owner)
-        channel.send(
-            Idle(
-                owner, layers.weight(model, owner).built, tuple(weights), sites.span_of(used and used.site), referenced
-            )
-        )
+        channel.send(Idle(owner, layers.weight(model, owner).built, tuple(weights), place_of(used), referenced))
     for names, part in (*([(zero, None)] if zero else []), *(([name], part) for name, part in experiment.dead_parts())):
         used = flow.first_use(experiment.parameters[names[-1]])
         weights = [layers.weight(model, name) for name in names]
-        channel.send(ZeroGradient(tuple(weights), sites.span_of(used and used.site), part, experiment.varies))
+        channel.send(ZeroGradient(tuple(weights), place_of(used), part, experiment.varies))
 
 
 def _widest_idle_owner(name: str, experiment: _Experiment) -> str:
@@ -199,4 +194,4 @@ def _probe_initialisation(subject: Subject, able: set[str], zeroed: list[str]) -
         with compat.functions_off():
             origin = facts(experiment.parameters[causes[-1]]).origin
         weights = tuple(layers.weight(subject.model, name) for name in experiment.parameters if name in stuck)
-        channel.send(DeadInitialisation(weights, sites.span_of(origin and origin.site)))
+        channel.send(DeadInitialisation(weights, place_of(origin)))

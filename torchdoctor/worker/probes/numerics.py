@@ -17,7 +17,7 @@ from torchdoctor.worker.observers import finiteness
 from torchdoctor.worker.observers.finiteness import Finiteness, worst_in
 from torchdoctor.worker.observers.lineage import Lineage
 from torchdoctor.worker.probes import stepping
-from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import tracer, unobserved
 
@@ -30,7 +30,7 @@ def clean_inputs(subject: Subject) -> None:
             return tensor
         with unobserved():
             holes, origin = tensor.isnan(), facts(tensor).origin
-            channel.send(NonFiniteInput(name, int(holes.sum()), tensor.numel(), sites.span_of(origin and origin.site)))
+            channel.send(NonFiniteInput(name, int(holes.sum()), tensor.numel(), place_of(origin)))
             return torch.where(holes, torch.randn_like(tensor), tensor)
 
     subject.inputs = subject.inputs.changed(clean)

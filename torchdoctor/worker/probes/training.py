@@ -16,7 +16,7 @@ from torchdoctor.worker.observers.ownership import Ownership
 from torchdoctor.worker.probes import stepping
 from torchdoctor.worker.probes.stopping import Stopped, reporting_failures
 from torchdoctor.worker.tracing import holdings, layers, sites
-from torchdoctor.worker.tracing.events import describe
+from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import ledger
 from torchdoctor.worker.tracing.tracer import tracer
 
@@ -84,8 +84,7 @@ class _Loop:
             stored = layers.birth(owner).assigned.get(name) if owner is not None else None
             if stored is None or (stored.code.co_name == "__init__") != from_init:
                 stored = made.site if made else None
-            struck = describe(used)
-            channel.send(CarriedGraph(path, sites.span_of(stored), struck and struck.at, from_init))
+            channel.send(CarriedGraph(path, sites.span_of(stored), place_of(used), from_init))
             raise Stopped("the second backward fails on a graph that the first one freed") from error
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdoctor.records.common import Operation
+from torchdoctor.records.common import Operation, Span
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.sites import Site, span_of
@@ -47,6 +47,10 @@ class Origin:
         if name.startswith("__"):
             name = _SYMBOLS.get(bare) or _SYMBOLS.get(bare.removeprefix("r")) or bare
         return Operation(name, span_of(self.site), None if module is None else layers.describe(module), self.direct)
+
+
+def place_of(origin: Origin | None) -> Span | None:
+    return span_of(origin.site) if origin else None
 
 
 def describe(origin: Origin | None) -> Operation | None:

@@ -1,4 +1,4 @@
-"""A blank tensor is a plain CPU tensor over a read-only anonymous mapping: it has a size, reads as zeros, costs no RAM."""
+"""A blank is a plain CPU tensor over a read-only anonymous mapping: it has a size, reads as zeros, costs no RAM."""
 
 import multiprocessing.reduction
 from typing import Any

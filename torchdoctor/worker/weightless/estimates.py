@@ -1,4 +1,4 @@
-"""How large an operator's result will be, cheaply: a meta kernel is exact, but the first one costs a second of imports."""
+"""How large an operator's result will be, cheaply: a meta kernel is exact, but costs a second of imports."""
 
 import math
 from collections.abc import Callable

@@ -1,0 +1,33 @@
+# Each target sets up all that it needs. `make test TORCH=2.14.1` tries another torch, in an environment of its own.
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-$(TORCH)
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint docs
+
+demo: $(READY)  ## Diagnose the five scenarios
+	@for fault in scenarios/*/bug*.py; do \
+		printf '\n$$ torchdoctor check %s\n' $$fault; \
+		$(BIN)/torchdoctor check $$fault; test $$? -eq 1 || exit 1; \
+	done
+
+test: lint  ## Run everything that CI runs
+	$(BIN)/pytest -n 2 --dist loadgroup -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)  ## Write docs/rules.md from the rules' docstrings
+	$(BIN)/python -m torchdoctor.reporters.rule_pages > docs/rules.md
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[dev]"
+	touch $@
+
+include $(wildcard make/*.mk)

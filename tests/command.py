@@ -1,0 +1,31 @@
+"""Run the command as a user would."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+COMMAND = [sys.executable, "-m", "torchdoctor"]
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def torchdoctor(*arguments, cwd=ROOT, env=None):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, stdin=subprocess.DEVNULL, timeout=900
+    )
+    result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
+    assert "Traceback (most recent call last)" not in result.out + result.err, result.err
+    return result

@@ -1,0 +1,24 @@
+"""What a fixture says of itself.
+
+`# error: gradient-cut` marks each line where a finding belongs, and there may be no others. A first line of
+`# flags: --device mps` gives the command's options.
+"""
+
+import re
+import shlex
+
+_MARK = re.compile(r"#\s*(error|warning|note): ([a-z0-9-]+)")
+
+
+def flags_of(path):
+    first = path.read_text(encoding="utf-8").partition("\n")[0]
+    return tuple(shlex.split(first.removeprefix("# flags:"))) if first.startswith("# flags:") else ()
+
+
+def expected_in(path):
+    lines = enumerate(path.read_text(encoding="utf-8").split("\n"), 1)
+    return sorted((number, *mark) for number, line in lines for mark in _MARK.findall(line))
+
+
+def found_in(report, file):
+    return sorted((f["line"], f["severity"], f["rule"]) for f in report["findings"] if f["file"] == file)

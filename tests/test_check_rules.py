@@ -1,0 +1,40 @@
+"""Every fixture gives exactly the findings that it marks. Each rule's folder has faulty files and mended twins."""
+
+import functools
+
+import pytest
+from command import FIXTURES, ROOT, torchdoctor
+from expectations import expected_in, flags_of, found_in
+
+from torchdoctor import rules
+
+FILES = sorted([*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py")])
+pytestmark = pytest.mark.xdist_group("check-rules")
+
+
+@functools.cache
+def report_with(flags, files):
+    """One command for all the files with these flags, so that torch is imported once."""
+    return torchdoctor("check", *(file for file in files if flags_of(file) == flags), "--format", "json", *flags).json
+
+
+@pytest.fixture(scope="session")
+def selected(request):
+    return tuple(item.callspec.params["path"] for item in request.session.items if item.originalname == "test_fixture")
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_fixture(path, selected):
+    report, file = report_with(flags_of(path), selected), path.relative_to(ROOT).as_posix()
+    targets = [target for target in report["targets"] if target["file"] == file]
+    assert found_in(report, file) == expected_in(path), targets
+    if not path.stem.startswith(("faulty", "bug")):
+        assert {target["status"] for target in targets} == {"checked"}, targets
+
+
+@pytest.mark.parametrize("rule", [rule.name for rule in rules.every()])
+def test_rule_has_a_faulty_fixture_and_a_silent_twin(rule):
+    faulty, mended = (list(FIXTURES.glob(f"*/{rule}/{kind}*.py")) for kind in ("faulty", "mended"))
+    assert faulty and mended
+    assert all(rule in {name for _, _, name in expected_in(path)} for path in faulty)
+    assert not any(expected_in(path) for path in mended)
