@@ -1,18 +1,20 @@
-"""One file for each format, with a `write(report, stream)`."""
+"""A result, written out. `formats/` holds one file for each format; the files beside it are what they share."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import TextIO
 
 from torchdoctor.records.common import unknown_name
 from torchdoctor.records.report import Report
+from torchdoctor.reporters import formats
 
-FORMATS = ("text", "json")
+FORMATS = tuple(module.name for module in pkgutil.iter_modules(formats.__path__))
 Write = Callable[[Report, TextIO], None]
 
 
 def named(format: str) -> Write:
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS, f"choose among {', '.join(FORMATS)}")
-    write: Write = importlib.import_module(f"{__name__}.{format}").write
+    write: Write = importlib.import_module(f"{formats.__name__}.{format}").write
     return write
