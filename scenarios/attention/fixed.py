@@ -30,6 +30,6 @@ if __name__ == "__main__":
     library, hand_written = Library(width), HandWritten(width)
     x = torch.randn(batch_size, steps, width)
     print(library(x).shape, hand_written(x).shape)
-    x[0] = math.nan
+    poisoned = x.index_fill(0, torch.tensor(0), math.nan)
     for model in library, hand_written:
-        print(type(model).__name__, "gives NaN in samples", model(x).isnan().flatten(1).any(1).tolist())
+        print(type(model).__name__, "gives NaN in samples", model(poisoned).isnan().flatten(1).any(1).tolist())

@@ -15,13 +15,17 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import CudnnOutputChanged
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.gradient import InplaceBreak
 from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 
 @rule(Family.DEVICE)
 def cudnn_output_changed(evidence: Evidence) -> Iterator[Fault]:
+    everywhere = {broken.change.at for broken in evidence.of(InplaceBreak) if broken.change}
     for seen in evidence.of(CudnnOutputChanged):
+        if seen.change.at in everywhere:
+            continue
         yield Fault(
             f"cuDNN needs the output of `{seen.layer.title}` unchanged for backward",
             at=seen.change.at,

@@ -122,6 +122,16 @@ def _spans(node: ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
+def may_be_used_in_a_branch(place: Span) -> bool:
+    """Whether what is computed here might be wanted by a branch further down its function, or by another method."""
+    nodes = [node for _, node in _nodes(place.file)]
+    if any(isinstance(node, ast.Expr) and reading.span_of(place.file, node) == place for node in nodes):
+        return False
+    functions = [node for node in nodes if isinstance(node, syntax.FUNCTIONS) and _spans(node, place.line)]
+    branches = (n for f in functions[-1:] for n in ast.walk(f) if isinstance(n, ast.If | ast.IfExp))
+    return any((branch.end_lineno or 0) >= place.line for branch in branches)
+
+
 def surroundings(place: Span) -> str:
     """The lines just above a place, and the names and docstrings of what encloses it: where intent gets stated."""
     words = list(reading.lines(place.file)[max(place.line - 4, 0) : max(place.end_line, place.line)])

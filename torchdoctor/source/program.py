@@ -134,6 +134,8 @@ class Program:
                 self._preview_loop(node, scope, guards, depth)
                 if not any(isinstance(inner, ast.Return | ast.Yield) for inner in syntax.run_now(node)):
                     self._add(node, scope, guards)
+            elif parts := _split(node):
+                self._add_block(parts, scope, guards, depth)
             elif isinstance(node, ast.Return):
                 self._add_block([_located(ast.Expr(node.value), node)] if node.value else [], scope, guards, depth)
             elif not isinstance(node, ast.Global | ast.Nonlocal | ast.Break | ast.Continue | ast.Delete | ast.Assert):
@@ -192,6 +194,21 @@ def assignment(name: str, value: ast.expr) -> ast.stmt:
 
 def _located(node: Node, like: ast.AST) -> Node:
     return ast.fix_missing_locations(ast.copy_location(node, like))
+
+
+def _split(node: ast.stmt) -> list[ast.stmt]:
+    """`a, b = f(), g()` as two statements, so that each can run without the other."""
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+            is_plain = len(names) == len(values) and not any(isinstance(n, ast.Starred) for n in (*names, *values))
+            swaps = any(
+                syntax.bound_names(name) & syntax.names_read_now(later)
+                for position, name in enumerate(names)
+                for later in values[position + 1 :]
+            )
+            if is_plain and not swaps:
+                return [_located(ast.Assign([name], part), part) for name, part in zip(names, values, strict=True)]
+    return []
 
 
 def _binds_nothing(node: ast.With | ast.Try) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from torchdoctor.source import syntax
-from torchdoctor.source.program import Statement, Variable
+from torchdoctor.source.program import FIRST_ITEM, Statement, Variable
 from torchdoctor.worker import compat
 from torchdoctor.worker.loading.session import Session
 
@@ -183,7 +183,8 @@ class Discovery:
         return self._program.writers(syntax.root_name(node) or "", scope, position)
 
     def _is_imported(self, callee: ast.expr, where: Statement | None) -> bool:
-        return all(writer.is_import for writer in self._writers_of_root(callee, where))
+        writers = self._writers_of_root(callee, where)  # none after `import *`
+        return syntax.dotted(callee) != FIRST_ITEM and all(writer.is_import for writer in writers)
 
     def _torch_attribute(self, callee: ast.expr, where: Statement | None) -> Any:
         """Other libraries are not imported just to ask."""

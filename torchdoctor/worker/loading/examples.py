@@ -103,9 +103,6 @@ def _batch_axis(example: Example, builder: Builder) -> tuple[int, str] | None:
             return None
         where = writers[-1]
         node = where.node.value  # type: ignore[attr-defined]
-        targets = where.node.targets[0]  # type: ignore[attr-defined]
-        if isinstance(targets, ast.Tuple) and isinstance(node, ast.Tuple):
-            node = next((v for t, v in zip(targets.elts, node.elts, strict=False) if ast.unparse(t) == value.id), None)  # type: ignore[attr-defined]
     return None
 
 

@@ -157,16 +157,22 @@ def _certain(outcomes: Sequence[Outcome]) -> Outcome | None:
     if (modules and isinstance(modules[0][0], _CONTAINERS)) or (isinstance(error, NameError) and error.name):
         return best
     same_place = [o for o in outcomes if o.trial.error and sites.raised_at(o.trial.error)[:1] == places[:1]]
+    calls = failed_calls(error)
+    if calls and _meets_own_float64(calls[0].tensors()):
+        return best
     if _touches_our_values(best):
         return None
     if sizes := [demand for demand in best.trial.demands if demand.kind == "size"]:
         return best if _size_is_fixed(sizes[0], [o for o in same_place if _like(o, best)]) else None
     if isinstance(error, AttributeError | TypeError):
         return best if _is_misuse(error) else None
-    calls = failed_calls(error)
-    dtypes = {tensor.dtype for tensor in calls[0].tensors()} if calls else set()
-    on_leaf = calls and "leaf Variable" in str(error)
-    return best if on_leaf or {torch.float32, torch.float64} <= dtypes or _is_view_of_strided(error) else None
+    return best if (calls and "leaf Variable" in str(error)) or _is_view_of_strided(error) else None
+
+
+def _meets_own_float64(tensors: list[torch.Tensor]) -> bool:
+    """Guessed inputs are never float64, so a float32 weight that meets it has been sent it by the model."""
+    weights = {tensor.dtype for tensor in tensors if isinstance(tensor, nn.Parameter)}
+    return weights == {torch.float32} and any(tensor.dtype == torch.float64 for tensor in tensors)
 
 
 def _like(outcome: Outcome, other: Outcome) -> bool:

@@ -119,7 +119,7 @@ class Resolver:
             stated = Given("input", self._options.inputs, "flag")
             return self._try_stated(model, inputs, replace(recipe, inputs=self._options.inputs), (*given, stated))
         # The file's own inputs suit the file's own model, and perhaps no other.
-        if (init is None or self._builder.follows_convention) and (example := examples.find(self._builder)):
+        if (example := examples.find(self._builder)) and (init is None or example.statement is None):
             channel.stage("making the file's own inputs")
             try:
                 inputs = examples.inputs_of(example, self._builder, model)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchdoctor.records.gradient import CutKind
 from torchdoctor.worker import compat
-from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_in
+from torchdoctor.worker.tracing import layers
+from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_in, tensors_within
 from torchdoctor.worker.tracing.sites import Site
 from torchdoctor.worker.tracing.storages import facts, ledger, operand
 from torchdoctor.worker.tracing.tracer import BACKWARDS, Observer, tracer
@@ -42,7 +44,7 @@ class Flow(Observer):
         self._leaf_cuts = self._escaped = 0
         self._tracked_before: list[torch.Tensor] = []
         self._first_use: dict[int, Origin] = {}
-        self._used = self._written = self._picked = 0
+        self._used = self._written = self._picked = self._offered = 0
         for parameter in parameters:
             self.follow(parameter)
 
@@ -90,12 +92,18 @@ class Flow(Observer):
             sources = [source for source in sources if source is not call.args[0]]
             result = call.args[0].detach() if sources else None
         for tensor in tensors_in((result,)):
+            if _BY_NAME.get(call.name) == "rewrap":  # `torch.tensor([a, b])` reads them beneath no operator
+                facts(tensor).weights = self.reach(sources)[0]
             if facts(tensor).weights and (kind := _kind_of_cut(call, tensor)):
                 cut = self._note(kind, call.origin, sources[0], facts(tensor).weights)
                 if any(facts(source) is facts(tensor) for source in sources):
                     facts(tensor).aliased_cuts = cut.bit
                 else:
                     facts(tensor).cuts |= cut.bit
+
+    def left(self, module: nn.Module, output: Any) -> None:
+        if not layers.is_builtin(module) and len(results := list(tensors_within(output))) > 1:
+            self._offered |= self.reach(results)[0]
 
     def viewed(self, name: str, base: torch.Tensor) -> None:
         """`Variable(x)` reaches no function mode: all that shows is a `detach` beneath no call."""
@@ -154,6 +162,10 @@ class Flow(Observer):
     def is_written(self, parameter: torch.Tensor) -> bool:
         """Something other than a gradient updates it, as with a moving average."""
         return bool(self._written & self.bit(parameter))
+
+    def is_offered(self, parameter: torch.Tensor) -> bool:
+        """It shapes one of several things that a module returns, which the caller is free to ignore."""
+        return bool(self._offered & self.bit(parameter))
 
     def is_picked_from(self, parameter: torch.Tensor) -> bool:
         """It is a table, of which one input reads only a part."""

@@ -141,8 +141,13 @@ def _report(subject: Subject, experiment: _Experiment) -> None:
     for owner, names in idle.items():
         used = next(filter(None, (flow.first_use(experiment.parameters[name]) for name in names)), None)
         weights = [layers.weight(model, name) for name in names]
-        referenced = experiment.varies or _is_referenced(subject, owner)
-        channel.send(Idle(owner, layers.weight(model, owner).built, tuple(weights), place_of(used), referenced))
+        if called := place_of(used):
+            parameter = experiment.parameters[names[0]]
+            is_kept = flow.is_offered(parameter) or bool(experiment.reached & flow.bit(parameter))
+            referenced = is_kept or mentions.may_be_used_in_a_branch(called)
+        else:
+            referenced = experiment.varies or _is_referenced(subject, owner)
+        channel.send(Idle(owner, layers.weight(model, owner).built, tuple(weights), called, referenced))
     for names, part in (*([(zero, None)] if zero else []), *(([name], part) for name, part in experiment.dead_parts())):
         used = flow.first_use(experiment.parameters[names[-1]])
         weights = [layers.weight(model, name) for name in names]
