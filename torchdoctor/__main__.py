@@ -2,7 +2,7 @@
 
 import sys
 
-_NEED_A_WORKER = {"check", "env"}
+_NEED_A_WORKER = {"check", "env", "run"}
 
 
 def main() -> None:

@@ -45,7 +45,19 @@ class Recipe:
     accelerators: tuple[str, ...] = ()  # those that the code names
 
 
-Task = Literal["survey", "examine", "train", "size", "hardware"]
+@dataclass(frozen=True)
+class Script:
+    """How the target is run as a script."""
+
+    arguments: tuple[str, ...] = ()
+    accelerators: tuple[str, ...] = ()  # those that its code names
+    allow_writes: bool = False
+    allow_network: bool = False
+    ranks: int | None = None
+    cut_loaders: bool = True
+
+
+Task = Literal["run", "survey", "examine", "train", "size", "hardware"]
 
 
 @dataclass(frozen=True)
@@ -55,4 +67,5 @@ class Job:
     options: Options = Options()
     device: str = "cpu"
     recipe: Recipe = Recipe()
+    script: Script = Script()
     libraries: tuple[str, ...] = ()  # import statements worth running once, before the worker forks

@@ -32,7 +32,7 @@ def _expand(argument: str) -> Iterator[Target]:
     location, name = (named[1], named[2]) if named else (argument, None)
     if os.path.isfile(location):
         yield Target(os.path.abspath(location), name)
-    elif name and not location.endswith(".py") and (file := _module_file(location)):
+    elif name and not location.endswith(".py") and (file := module_file(location)):
         yield Target(file, name, module=location)
     else:
         raise UsageError(f"no such file{', module' if name else ''} or folder: {location}")
@@ -62,7 +62,7 @@ def _may_hold_a_model(file: str) -> bool:
         return "def forward" in text
 
 
-def _module_file(dotted: str) -> str | None:
+def module_file(dotted: str) -> str | None:
     """Find a module without importing its parents, which `importlib.util.find_spec` would do."""
     search: Sequence[str] = [os.getcwd(), *sys.path]
     spec = None

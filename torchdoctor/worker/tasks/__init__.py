@@ -9,13 +9,14 @@ from torchdoctor.records.progress import Finished, Gap
 from torchdoctor.worker import channel, guards
 from torchdoctor.worker.loading import failures
 from torchdoctor.worker.probes.stopping import Stopped
-from torchdoctor.worker.tasks import checking, hardware
+from torchdoctor.worker.tasks import checking, hardware, running
 
 _TASKS: dict[str, Callable[[Job], None]] = {
     "survey": checking.survey,
     "examine": checking.examine,
     "train": checking.train,
     "size": checking.size,
+    "run": running.run,
     "hardware": hardware.describe,
 }
 

@@ -1,0 +1,69 @@
+"""`torchdoctor run`."""
+
+from typing import Annotated
+
+import typer
+
+from torchdoctor import diagnosis
+from torchdoctor.cli import options, terminal
+from torchdoctor.diagnosis.policy import Policy
+from torchdoctor.records.job import Options, Script
+from torchdoctor.source import scripts
+from torchdoctor.supervisor import running
+
+STEPS = 100
+
+
+def run(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="SCRIPT [-- ARGS]...", help="The training script, and after `--` its own arguments."),
+    ] = None,
+    module: Annotated[
+        str | None, typer.Option("--module", "-m", metavar="NAME", help="Run a module, as `python -m` does.")
+    ] = None,
+    device: options.Device = None,
+    simulate: options.Simulate = False,
+    steps: options.Steps = STEPS,
+    timeout: options.Timeout = Options.timeout,
+    gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
+    allow_writes: Annotated[bool, typer.Option("--allow-writes", help="Let the script change files.")] = False,
+    allow_network: Annotated[bool, typer.Option("--allow-network", help="Let the script open connections.")] = False,
+    ranks: Annotated[
+        int | None,
+        typer.Option("--nproc-per-node", min=1, max=64, metavar="N", help="Start N ranks, as torchrun does."),
+    ] = None,
+    format: options.Format = "text",
+    reports: options.Reports = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    fail_on: options.FailOn = "warning",
+    allow_unchecked: options.AllowUnchecked = False,
+) -> None:
+    """Watch a script's own training loop for a few steps, and report what is wrong.
+
+    \b
+    Examples:
+      torchdoctor run train.py
+      torchdoctor run train.py --steps 20 --gpu-memory 16GiB -- --lr 3e-4
+      torchdoctor run --nproc-per-node 2 -m project.train
+    """
+    destinations = terminal.Destinations(format, reports or ())
+    policy = Policy.parse(options.words(select), options.words(ignore), fail_on, allow_unchecked)
+    target, arguments = scripts.locate(words or (), module)
+    named = scripts.accelerators(target, arguments)
+    chosen = Options(
+        devices=options.devices(device) if device is not None else named[:1] or ("cuda",),
+        devices_chosen=device is not None,
+        simulate=simulate,
+        steps=steps,
+        timeout=timeout,
+        budget=options.budget(gpu, gpu_memory),
+    )
+    script = Script(arguments, named, allow_writes, allow_network, ranks)
+    with terminal.progress() as show:
+        evidence = running.gather(target, script, chosen, show)
+    report = diagnosis.diagnose("run", [evidence], policy)
+    destinations.deliver(report)
+    raise typer.Exit(report.exit_status)

@@ -1,0 +1,1 @@
+"""Run the user's own training script, recognise its steps, and watch what happens in them."""

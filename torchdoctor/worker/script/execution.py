@@ -1,0 +1,87 @@
+"""Execute a script as Python would, for a bounded number of steps."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import runpy
+import sys
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from torchdoctor.records.job import Target
+from torchdoctor.records.progress import Finished
+from torchdoctor.source import reading
+from torchdoctor.worker import channel
+from torchdoctor.worker.script.updates import Update, Updates
+from torchdoctor.worker.tracing import sites
+
+
+def execute(target: Target, arguments: Sequence[str]) -> None:
+    """`python FILE ARGS`, or `python -m MODULE ARGS`. It raises what the script raises, but for a successful exit."""
+    sites.adopt(target.file)
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    _restore_warnings()
+    try:
+        if target.module:
+            sys.argv = ["-m", *arguments]
+            sys.path.insert(0, os.getcwd())
+            runpy._run_module_as_main(target.module)  # type: ignore[attr-defined]  # the very function behind `-m`
+        else:
+            sys.argv = [_as_typed(target.file), *arguments]
+            sys.path.insert(0, os.path.dirname(os.path.realpath(target.file)))
+            main.__file__, main.__loader__ = target.file, importlib.machinery.SourceFileLoader("__main__", target.file)
+            exec(compile(reading.parse(target.file), target.file, "exec", dont_inherit=True), vars(main))
+    except SystemExit as stop:
+        if stop.code:
+            raise
+
+
+def run_steps(
+    target: Target,
+    arguments: Sequence[str],
+    steps: int,
+    on_update: Callable[[Update], None],
+    on_end: Callable[[], None],
+) -> None:
+    """Call `on_update` after each change of the weights, and `on_end` once, unless the script raises.
+
+    As a step past the limit is about to change the weights, the job ends after `on_end`, and this does not return.
+    """
+
+    def stop_at_limit(update: Update) -> None:
+        if update.step > steps:
+            on_end()
+            end_job()
+
+    Updates(stop_at_limit, on_update).install()
+    execute(target, arguments)
+    on_end()
+
+
+def end_job() -> NoReturn:
+    """An exception would not do: the script could catch it, and its `finally` blocks would save a half-made model."""
+    flush()
+    channel.send(Finished())
+    os._exit(0)
+
+
+def flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):  # the script may have closed or replaced it
+            stream.flush()
+
+
+def _as_typed(file: str) -> str:
+    return os.path.relpath(file) if file.startswith(os.getcwd() + os.sep) else file
+
+
+def _restore_warnings() -> None:
+    """The warm worker ignores them all."""
+    warnings.resetwarnings()
+    for category in DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning:
+        warnings.simplefilter("ignore", category)
+    warnings.filterwarnings("default", category=DeprecationWarning, module="__main__")
