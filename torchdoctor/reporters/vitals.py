@@ -11,6 +11,7 @@ from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
 from torchdoctor.records.units import format_size
 from torchdoctor.reporters.console import sparkline, text
+from torchdoctor.source import places
 
 Row = tuple[str, Text]
 _HEADINGS = {"init": "arguments", "input": "inputs", "argv": "argparse"}
@@ -40,7 +41,7 @@ def _given(given: Given) -> Text:
         flags = " ".join(f"--{given.what} {shlex.quote(value)}" for value in given.values)
         return text(("guessed: ", "yellow"), flags)
     source = {"guess": "guessed", "flag": f"from --{given.what}"}.get(given.source, "")
-    return text(", ".join(given.values), (f"  ({f'line {given.at.line}' if given.at else source})", "dim"))
+    return text(", ".join(given.values), (f"  ({places.line(given.at) if given.at else source})", "dim"))
 
 
 def _size(target: TargetReport) -> Text:

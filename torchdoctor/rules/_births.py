@@ -2,6 +2,7 @@
 
 from torchdoctor.records.numerics import NonFinite
 from torchdoctor.records.report import Fault, Related, Severity
+from torchdoctor.source import places
 
 _REMEDIES = {
     ("div", "reciprocal"): "add a small epsilon to the divisor, or clamp it; `F.normalize` does that for a norm",
@@ -16,7 +17,7 @@ _FOR_MASKS = "mask with `torch.finfo(scores.dtype).min` instead of -inf, or keep
 def fault(seen: NonFinite, severity: Severity) -> Fault:
     born = seen.born
     doer = f"the backward of `{born.title}`" if seen.in_backward else f"`{born.title}`"
-    steps = [f"`{step.title}` (line {step.at.line})" for step in seen.path if step.at]
+    steps = [f"`{step.title}` ({places.line(step.at)})" for step in seen.path if step.at]
     path = f"it reaches {seen.reached}" + (f" through {', '.join(steps)}" if steps else "")
     if seen.in_backward:
         label = "forward is finite here, but its gradient is not"

@@ -5,13 +5,16 @@ import functools
 import os
 import tokenize
 import warnings
+from pathlib import Path
 
 from torchdoctor.records.common import Span, UsageError
 from torchdoctor.records.report import Excerpt
 from torchdoctor.records.units import MIB, format_size
+from torchdoctor.source import notebooks
 from torchdoctor.source.paths import shown
 
 MAX_FILE_BYTES = 4 * MIB
+MAX_NOTEBOOK_BYTES = 256 * MIB  # with its outputs
 MAX_EXCERPT_LINES = 4
 # Slow to import, and safe to fork after.
 _HEAVY = {"diffusers", "lightning", "pandas", "pytorch_lightning", "scipy", "sklearn", "timm", "torchvision"}
@@ -25,14 +28,36 @@ class Unreadable(Exception):
 @functools.cache
 def read(file: str) -> str:
     try:
-        if os.path.getsize(file) > MAX_FILE_BYTES:
-            raise Unreadable(f"{shown(file)} is over the limit of {format_size(MAX_FILE_BYTES)} for a source file")
+        text = _notebook(file).text if notebooks.is_notebook(file) else None
+        if (os.path.getsize(file) if text is None else len(text)) > MAX_FILE_BYTES:
+            raise Unreadable(f"{shown(file)} is over the limit of {format_size(MAX_FILE_BYTES)} of source code")
+        if text is not None:
+            return text
         with tokenize.open(file) as stream:
             return stream.read()
+    except notebooks.NotANotebook:
+        raise Unreadable(f"{shown(file)} is not a Jupyter notebook of version 4") from None
     except OSError as error:
         raise Unreadable(f"cannot read {shown(file)}: {error.strerror}") from None
     except (SyntaxError, UnicodeError):
         raise Unreadable(f"{shown(file)} is not UTF-8 text, and no coding line names its encoding") from None
+
+
+@functools.cache
+def _notebook(file: str) -> notebooks.Notebook:
+    if os.path.getsize(file) > MAX_NOTEBOOK_BYTES:
+        raise Unreadable(f"{shown(file)} is over the limit of {format_size(MAX_NOTEBOOK_BYTES)} for a notebook")
+    return notebooks.flatten(Path(file).read_bytes())
+
+
+def cell_and_line(file: str, line: int) -> tuple[int | None, int]:
+    places = _notebook(file).places if notebooks.is_notebook(file) and lines(file) else ()
+    return places[min(line, len(places)) - 1] if places else (None, line)
+
+
+def file_and_line(file: str, line: int) -> str:
+    cell, number = cell_and_line(file, line)
+    return f"{shown(file)}:cell {cell}:{number}" if cell else f"{shown(file)}:{number}"
 
 
 @functools.cache
@@ -42,8 +67,8 @@ def parse(file: str) -> ast.Module:
             warnings.simplefilter("ignore")
             return ast.parse(read(file), file)
     except SyntaxError as error:
-        line = f":{error.lineno}" if error.lineno else ""
-        raise Unreadable(f"syntax error at {shown(file)}{line}: {error.msg}") from None
+        place = file_and_line(file, error.lineno) if error.lineno else shown(file)
+        raise Unreadable(f"syntax error at {place}: {error.msg}") from None
     except ValueError as error:
         raise Unreadable(f"{shown(file)} is not Python source: {error}") from None
     except (RecursionError, MemoryError):

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.machinery
+import itertools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from torchdoctor.records.job import Target
 from torchdoctor.source.reading import Unreadable, parse, read
 
 MAX_FILES = 5000
-_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
+MAX_SEARCHED = 50_000
 _NAMED = re.compile(r"(.+):([^\W\d]\w*)")
 _MODEL_WORDS = re.compile(r"\bnn\b|\b(torchvision|timm|transformers)\b|Module\b")
 
@@ -26,27 +27,21 @@ def expand(arguments: Sequence[str]) -> list[Target]:
 
 def _expand(argument: str) -> Iterator[Target]:
     if os.path.isdir(argument):
-        yield from (Target(file, searched=True) for file in _python_files(argument) if _may_hold_a_model(file))
+        from torchdoctor.source.folders import source_files  # pathspec is slow to import
+
+        files = list(itertools.islice(source_files(argument), MAX_SEARCHED + 1))
+        if len(files) > MAX_SEARCHED:
+            raise UsageError(f"{argument} is over the limit of {MAX_SEARCHED:,} source files: name a smaller folder")
+        yield from (Target(file, searched=True) for file in files if _may_hold_a_model(file))
         return
     named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
     location, name = (named[1], named[2]) if named else (argument, None)
     if os.path.isfile(location):
         yield Target(os.path.abspath(location), name)
-    elif name and not location.endswith(".py") and (file := module_file(location)):
+    elif name and not location.endswith((".py", ".ipynb")) and (file := module_file(location)):
         yield Target(file, name, module=location)
     else:
         raise UsageError(f"no such file{', module' if name else ''} or folder: {location}")
-
-
-def _python_files(folder: str) -> Iterator[str]:
-    for parent, folders, files in os.walk(os.path.abspath(folder)):
-        folders[:] = sorted(name for name in folders if not _is_skipped(parent, name))
-        yield from (os.path.join(parent, name) for name in sorted(files) if name.endswith(".py"))
-
-
-def _is_skipped(parent: str, name: str) -> bool:
-    environment = any(os.path.exists(os.path.join(parent, name, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
-    return environment or name.startswith(".") or name in _SKIPPED_FOLDERS
 
 
 def _may_hold_a_model(file: str) -> bool:

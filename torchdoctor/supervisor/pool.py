@@ -15,7 +15,7 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
 from torchdoctor.records.job import Job, Target
 from torchdoctor.records.progress import Finished, Gap, Stage
-from torchdoctor.source.paths import shown
+from torchdoctor.source import places
 from torchdoctor.supervisor import launcher
 from torchdoctor.supervisor.stacks import innermost_user_frame
 
@@ -125,5 +125,5 @@ def _time_out(running: _Running, pid: int) -> Gap:
     system.ask_for_stack(pid)
     time.sleep(STACK_SECONDS)
     place = innermost_user_frame(running.folder, running.job.target)
-    where = f", at {shown(place.file)}:{place.line}" if place else ""
+    where = f", at {places.file_and_line(place)}" if place else ""
     return Gap(f"timed out after {running.job.options.timeout:g} s while {running.stage}{where} (--timeout)")

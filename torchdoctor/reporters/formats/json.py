@@ -4,7 +4,9 @@ import json
 from typing import Any, TextIO
 
 from torchdoctor.records.batch import Spread
+from torchdoctor.records.common import Span
 from torchdoctor.records.report import Finding, Report, TargetReport
+from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
 SCHEMA_VERSION = 1
@@ -53,14 +55,14 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "help": finding.help,
         "target": finding.target,
         "devices": finding.devices,
-        "file": shown(finding.at.file),
-        "line": finding.at.line,
+        **_place(finding.at),
         "column": finding.at.column,
-        "end_line": finding.at.end_line,
+        "end_line": places.cell_and_line(Span(finding.at.file, finding.at.end_line))[1],
         "end_column": finding.at.end_column,
-        "related": [
-            {"file": shown(related.at.file), "line": related.at.line, "message": related.message}
-            for related in finding.related
-            if related.at
-        ],
+        "related": [{**_place(related.at), "message": related.message} for related in finding.related if related.at],
     }
+
+
+def _place(at: Span) -> dict[str, Any]:
+    cell, line = places.cell_and_line(at)
+    return {"file": shown(at.file), **({"cell": cell} if cell else {}), "line": line}

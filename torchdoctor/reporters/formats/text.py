@@ -11,6 +11,7 @@ from torchdoctor.records.report import Excerpt, Finding, Report, Severity, Targe
 from torchdoctor.records.units import count_of
 from torchdoctor.reporters import vitals
 from torchdoctor.reporters.console import console_for, print_hanging, printable, text
+from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
 MAX_LINE = 200
@@ -50,11 +51,16 @@ def _print_finding(finding: Finding, report: Report, console: Console) -> None:
     colour = _COLOURS[finding.severity]
     margin = " " * len(str(finding.at.line + len(finding.excerpt.lines) - 1 if finding.excerpt else ""))
     console.print(text((f"{finding.severity.value}[{finding.rule}]", colour), (f": {finding.message}", "bold")))
-    console.print(text((f"{margin}--> ", _GUTTER), f"{shown(finding.at.file)}:{finding.at.line}:{finding.at.column}"))
+    console.print(text((f"{margin}--> ", _GUTTER), f"{places.file_and_line(finding.at)}:{finding.at.column}"))
     if finding.excerpt:
         console.print(text((f"{margin} |", _GUTTER)))
         for number, row in enumerate(finding.excerpt.lines, finding.excerpt.first_line):
-            console.print(text((f"{number:>{len(margin)}} | ", _GUTTER), _displayed(row)[:MAX_LINE]))
+            console.print(
+                text(
+                    (f"{places.cell_and_line(Span(finding.at.file, number))[1]:>{len(margin)}} | ", _GUTTER),
+                    _displayed(row)[:MAX_LINE],
+                )
+            )
             if number == finding.at.line:
                 underline = f"{_underline(finding.at, finding.excerpt)} {finding.label}".rstrip()
                 console.print(text((f"{margin} | ", _GUTTER), (underline, colour)))
@@ -78,7 +84,7 @@ def _underline(at: Span, excerpt: Excerpt) -> str:
 
 
 def _place(at: Span, cause: Span) -> str:
-    return f"line {at.line}" if at.file == cause.file else f"{shown(at.file)}:{at.line}"
+    return places.line(at) if at.file == cause.file else places.file_and_line(at)
 
 
 def _where_seen(finding: Finding, report: Report) -> list[str]:

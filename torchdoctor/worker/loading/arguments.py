@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchdoctor.source import reading, syntax
+from torchdoctor.source.call_sites import Project
 from torchdoctor.worker.loading import vocabulary
 from torchdoctor.worker.loading.discovery import is_module_class
 from torchdoctor.worker.loading.vocabulary import Scale
@@ -33,11 +34,18 @@ def required(function: Callable[..., Any]) -> list[_Parameter]:
     return [p for p in signature_of(function).parameters.values() if p.default is p.empty and p.kind not in variadic]
 
 
+def _code_of(value: Any) -> Any:
+    function = value if inspect.isroutine(value) else next(_own_functions(value), None)
+    return getattr(inspect.unwrap(function), "__code__", None) if function else None
+
+
+def file_of(value: Any) -> str:
+    return str(code.co_filename) if (code := _code_of(value)) else "<native>"
+
+
 def source_tree(value: Any) -> ast.AST:
     """A class's or function's definition, or an empty tree."""
-    function = value if inspect.isroutine(value) else next(_own_functions(value), None)
-    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
-    if code is None:
+    if (code := _code_of(value)) is None:
         return ast.Module([], [])
     wanted = ast.ClassDef if isinstance(value, type) else syntax.FUNCTIONS
     enclosing = [
@@ -60,11 +68,21 @@ def _own_functions(kind: type) -> Iterator[Any]:
 
 def guesses(callee: Callable[..., Any], known: set[str], file: str) -> list[str]:
     """Alternatives, likeliest first. One empty string if nothing needs guessing."""
-    return list(dict.fromkeys(_Guesser(scale, file).call(callee, known) for scale in vocabulary.SCALES))
+    guessers = [_Guesser(scale, file) for scale in vocabulary.SCALES]
+    if any(parameter.name not in known for parameter in required(callee)):
+        project, name = Project(file), getattr(callee, "__name__", "")
+        names = list(signature_of(callee).parameters)
+        passed = project.arguments_for(name).items()
+        stated = {
+            key if isinstance(key, str) else names[key]: v for key, v in passed if key in (*names, *range(len(names)))
+        }
+        guessers.insert(0, _Guesser(vocabulary.SCALES[0], file, project.settings_for(name) | stated))
+    return list(dict.fromkeys(guesser.call(callee, known) for guesser in guessers))
 
 
 class _Guesser:
-    def __init__(self, scale: Scale, file: str) -> None:
+    def __init__(self, scale: Scale, file: str, stated: dict[str, Any] | None = None) -> None:
+        self._stated = stated or {}  # by the project's other files
         self._scale, self._file_tree = scale, reading.tree_or_empty(file)
         self._depth = 0
 
@@ -87,6 +105,8 @@ class _Guesser:
             return self._instance(kind, annotation)
         if lowered == "device":
             return "'cuda'"  # stands for whichever device is being probed
+        if name in self._stated and not uses.called and not _CONFIG.fullmatch(lowered):
+            return repr(self._stated[name])
         if lowered == "dtype":
             return "torch.float32"
         if uses.compared_with:

@@ -15,6 +15,7 @@ from torchdoctor.source.program import Program
 from torchdoctor.worker.loading import arguments
 from torchdoctor.worker.loading.discovery import Candidate, Discovery, unchained
 from torchdoctor.worker.loading.session import Session, impatient
+from torchdoctor.worker.tracing import sites
 
 CONVENTION = "get_init_inputs"
 
@@ -85,6 +86,8 @@ class Builder:
             return callee
         bound = arguments.signature_of(callee).bind_partial()
         bound.arguments.update(self.known_arguments(init))
+        if _wants_a_device(callee) and "device" not in bound.arguments:
+            bound.arguments["device"] = torch.device("cuda")  # stands for whichever device is being probed
         return callee(*bound.args, **bound.kwargs)
 
     def _from_file(self) -> tuple[list[Any], dict[str, Any]]:
@@ -112,3 +115,13 @@ class Builder:
         namespace = {**helpers, **vars(self.session.module), "arguments": lambda *args, **kwargs: (args, kwargs)}
         args, kwargs = eval(compile(ast.Expression(call), "<--init>", "eval"), namespace)
         return args, kwargs
+
+
+def _wants_a_device(callee: Any) -> bool:
+    """A model with `device="cpu"` among its arguments expects to be told, and not just moved."""
+    parameter = arguments.signature_of(callee).parameters.get("device")
+    return (
+        parameter is not None
+        and sites.is_users(arguments.file_of(callee))
+        and str(parameter.default) in ("cpu", "None")
+    )

@@ -12,6 +12,7 @@ from typing import Any
 
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Given
+from torchdoctor.source.folders import project_of
 from torchdoctor.worker import channel
 from torchdoctor.worker.loading import vocabulary
 
@@ -21,7 +22,9 @@ def prepare(target: Target) -> None:
     root = folders[0].parent if folders else Path(target.file).parent
     # Inside a package, a sibling such as `types.py` must not shadow a real module, so it comes last.
     sys.path[:0] = [str(root), os.getcwd()]
-    sys.path += [str(folder) for folder in (Path(target.file).parent, root.parent)]
+    project = project_of(target.file)
+    above = [folder for folder in Path(target.file).parents if folder.is_relative_to(project)]
+    sys.path += [str(folder) for folder in (*above, project / "src", root.parent, project.parent)]
     sys.argv = [target.file]
     argparse.ArgumentParser.parse_known_args = _defaults  # type: ignore[assignment, method-assign]
     argparse.ArgumentParser.parse_args = lambda self, *a, **k: _defaults(self, *a, **k)[0]  # type: ignore[method-assign]

@@ -96,7 +96,7 @@ def _batch_axis(example: Example, builder: Builder) -> tuple[int, str] | None:
             return (0, "the batches come from a DataLoader") if from_loader else None
         value = unchained(node)
         if isinstance(value, ast.Call) and syntax.dotted(value.func) == "torch.cat" and _joins_first_axis(value):
-            return 0, f"line {value.lineno} joins samples along it"
+            return 0, "`torch.cat` joins samples along it"
         writers = program.writers(value.id, where.scope, where.position) if isinstance(value, ast.Name) else []
         writers = [writer for writer in writers if isinstance(writer.node, ast.Assign)]
         if not writers:
@@ -119,7 +119,7 @@ def _stated_axis(node: ast.AST) -> tuple[int, str] | None:
             )
             for axis, size in enumerate(sizes):
                 if BATCH_WORD.fullmatch(syntax.last_name(size)):
-                    return axis, f"line {call.lineno} sizes it with `{ast.unparse(size)}`"
+                    return axis, f"the file sizes it with `{ast.unparse(size)}`"
             return None
     return None
 

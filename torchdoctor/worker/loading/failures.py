@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.crash import Raised
-from torchdoctor.source import mentions
-from torchdoctor.source.paths import is_ours, shown
+from torchdoctor.source import mentions, reading
+from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import compat
 from torchdoctor.worker.guards.network import NetworkBlocked
 from torchdoctor.worker.loading.demands import Demand, demands_of
 from torchdoctor.worker.loading.search import Outcome
-from torchdoctor.worker.loading.session import Skipped
+from torchdoctor.worker.loading.siblings import Skipped
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.events import tensors_in
 from torchdoctor.worker.tracing.storages import facts, operand
@@ -26,6 +27,10 @@ from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
 MAX_TEXT = 400
 _PACKED_REMEDY = "apply the layer to the sequence's data: `packed = packed._replace(data=layer(packed.data))`"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_DISTRIBUTIONS = {"cv2": "opencv-python", "PIL": "pillow", "sklearn": "scikit-learn", "skimage": "scikit-image"}
+_DISTRIBUTIONS |= {"yaml": "pyyaml", "flash_attn": "flash-attn", "pytorch_lightning": "pytorch-lightning"}
+# Never suggest installing a stranger's package of the same name as the user's own module.
+_USUALLY_LOCAL = {"utils", "util", "model", "models", "config", "layers", "modules", "common", "src", "lib", "core"}
 _OF_THE_MACHINE = (ImportError, OSError, Skipped, SystemExit, EOFError)
 
 
@@ -40,11 +45,14 @@ def text_of(error: BaseException) -> str:
 def summary(error: BaseException) -> str:
     """One line, for the reason why something was not checked."""
     if isinstance(error, ModuleNotFoundError) and error.name:
-        return f"it needs `{error.name.partition('.')[0]}`, which is not installed"
+        name = error.name.partition(".")[0]
+        if name in sys.modules or name.startswith("_") or name in _USUALLY_LOCAL:
+            return f"it imports `{error.name}`, which was not found: add its folder to PYTHONPATH"
+        return f"it needs `{name}`, which is not installed (pip install {_DISTRIBUTIONS.get(name, name)})"
     if isinstance(error, Skipped):
         return text_of(error)
     places = sites.raised_at(error)
-    where = f" at {shown(places[0].code.co_filename)}:{places[0].line}" if places else ""
+    where = f" at {reading.file_and_line(places[0].code.co_filename, places[0].line)}" if places else ""
     return f"{type(error).__name__}{where}: {text_of(error)}".rstrip(": ")
 
 

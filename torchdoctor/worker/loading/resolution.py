@@ -1,6 +1,7 @@
 """Work out a recipe: the flags, else the file's convention or own calls, else guesses. Each choice is reported."""
 
 import ast
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.progress import Given, Remark, Source
 from torchdoctor.source import reading
+from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
 from torchdoctor.worker.loading import arguments, examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
@@ -45,10 +47,13 @@ class Resolver:
         self._attempts: list[list[Outcome]] = []
         self._model: nn.Module | None = None
         self._givens: list[tuple[Given, ...]] = []
+        self._first_tried: tuple[Given, ...] = ()
         self._init_guessed = False
 
     def resolve(self) -> Subject:
         for init, given in self._constructions():
+            if init is not None:
+                self._first_tried = self._first_tried or given
             if (model := self._build(init, given)) is None:
                 continue
             self._model = self._model if self._model is not None else model
@@ -165,8 +170,9 @@ class Resolver:
             errors = self._refused
             if all(map(failures.holds_for_any_arguments, errors)) and not self._is_from_another_statement(errors[0]):
                 return Broken(errors[0], "construction")
-            advice = "" if failures.is_of_the_machine(errors[0]) else "; give its arguments with --init"
-            return Unchecked(f"it could not be built: {failures.summary(errors[0])}{advice}")
+            if not failures.is_of_the_machine(errors[0]):
+                self._suggest(self._first_tried or (Given("init", ("...",), "guess"),), ())
+            return Unchecked(f"it could not be built: {failures.summary(errors[0])}")
         certain = None if self._options.inputs else failures.certain_failure(self._attempts)
         nearest = certain or failures.furthest(self._attempts[0])
         assert nearest.trial.error
@@ -175,9 +181,18 @@ class Resolver:
         self._report((*self._givens[0], Given("input", nearest.specs, source)))
         if certain and cause is nearest.trial.error:
             return Broken(cause, "forward", self._model)
+        if not failures.is_of_the_machine(cause):
+            self._suggest(self._givens[0], nearest.specs)
         if failures.is_of_the_machine(cause):
             return Unchecked(f"forward could not run: {failures.summary(cause)}", self._model)
         return Unchecked(f"no guess got through forward; the nearest raised {failures.summary(cause)}", self._model)
+
+    def _suggest(self, givens: tuple[Given, ...], inputs: tuple[str, ...]) -> None:
+        target = self._builder.target
+        init = ", ".join(value for given in givens if given.source in ("flag", "guess") for value in given.values)
+        flags = [*(["--init", init] if init else []), *(word for spec in inputs for word in ("--input", spec))]
+        command = shlex.join(["torchdoctor", "check", f"{target.module or shown(target.file)}:{target.name}", *flags])
+        channel.send(Remark(f"correct the nearest attempt, and run: {command}"))
 
     @staticmethod
     def _report(givens: tuple[Given, ...]) -> None:

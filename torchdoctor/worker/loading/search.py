@@ -19,7 +19,7 @@ from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.repairs import Guess
 from torchdoctor.worker.loading.trial import Trial, attempt
 from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.storages import dtype_name, facts
 from torchdoctor.worker.tracing.tracer import unobserved
 
 ATTEMPTS_PER_TEMPLATE = 60
@@ -38,6 +38,8 @@ class Search:
     def __init__(self, model: nn.Module, rebuild: Callable[[], nn.Module]) -> None:
         self._model, self._rebuild = model, rebuild
         self._slots = templates.slots_of(model)
+        kinds = {dtype_name(parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()}
+        self._floats = kinds.pop() if len(kinds) == 1 else "f32"  # for a model that is all double, or all half
         self._tried: set[str] = set()
         self._deadline = time.monotonic() + PATIENCE_SECONDS
         self.failures: list[Outcome] = []
@@ -58,7 +60,9 @@ class Search:
         return self._spell(min(found, key=lambda pair: pair[0])[1]) if found else None
 
     def _specs(self, guess: Guess) -> list[InputSpec]:
-        plain = repairs.edited(guess, lambda spec: replace(spec, batch_axis=None))
+        plain = repairs.edited(
+            guess, lambda s: replace(s, batch_axis=None, dtype=self._floats if s.dtype == "f32" else s.dtype)
+        )
         variadic = (slot.kind in (slot.VAR_POSITIONAL, slot.POSITIONAL_ONLY) for slot in self._slots)
         named = zip(self._slots, variadic, plain, strict=True)
         return [InputSpec(None if unnamed else slot.name, value) for slot, unnamed, value in named]

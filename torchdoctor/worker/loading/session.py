@@ -1,7 +1,5 @@
 """Run the statements of the user's file that are asked for, and no others."""
 
-import __future__
-
 import _thread
 import ast
 import contextlib
@@ -16,17 +14,12 @@ import torch
 
 from torchdoctor.records.job import Target
 from torchdoctor.source import effects, reading, syntax
-from torchdoctor.source.paths import shown
 from torchdoctor.source.program import FIRST_ITEM, Program, Scope, Statement, in_order
 from torchdoctor.worker import channel
-from torchdoctor.worker.loading import environment
+from torchdoctor.worker.loading import environment, siblings
 from torchdoctor.worker.tracing import sites
 
 PATIENCE_SECONDS = 10
-
-
-class Skipped(Exception):
-    """A statement that `check` does not run was needed."""
 
 
 def reseed(seed: int) -> None:
@@ -77,7 +70,7 @@ class Session:
     def root_cause(self, error: BaseException) -> BaseException:
         """A name is usually missing because the statement that binds it failed."""
         seen = set()
-        while isinstance(error, NameError) and error.name not in seen:
+        while isinstance(error := siblings.why_missing(error) or error, NameError) and error.name not in seen:
             seen.add(error.name)
             failed = [s for s in self.failures if error.name in s.binds or "*" in s.binds]
             if not failed:
@@ -109,13 +102,10 @@ class Session:
             if test not in self._locals[guard.home] or bool(self._locals[guard.home][test]) != outcome:
                 return
         if statement.hazard:
-            raise Skipped(f"{shown(self.file)}:{statement.node.lineno} {statement.hazard}, so `check` does not run it")
-        # Annotations stay unevaluated: they often name what has not been imported.
-        flags = __future__.annotations.compiler_flag
-        code = compile(ast.Module([statement.node], []), self.file, "exec", flags, dont_inherit=True)
+            raise siblings.Skipped(self.file, statement.node, statement.hazard)
         at_top = statement.home is self.program.top
         namespace = self._visible(statement.scope) if at_top else dict(self._visible(statement.scope))
-        exec(code, namespace)
+        siblings.execute(statement.node, self.file, namespace)
         if not at_top:
             self._locals[statement.home].update((name, namespace[name]) for name in statement.binds & namespace.keys())
 
@@ -123,6 +113,7 @@ class Session:
 def open_program(target: Target) -> Program:
     sites.adopt(target.file)
     environment.prepare(target)
+    siblings.install()
     return Program(reading.parse(target.file))
 
 

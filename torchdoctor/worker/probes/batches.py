@@ -86,7 +86,7 @@ def _unpacked_axis(forward: ast.AST, name: str) -> tuple[int, str] | None:
             )
             for position, part in enumerate(getattr(statement.targets[0], "elts", statement.targets) if source else ()):
                 if source and vocabulary.BATCH_WORD.fullmatch(syntax.last_name(part)):
-                    return int(source[1] or position), f"line {statement.lineno} calls it `{ast.unparse(part)}`"
+                    return int(source[1] or position), f"forward calls its size `{ast.unparse(part)}`"
         if name in syntax.bound_names(statement):
             break
     return None

@@ -1,0 +1,90 @@
+"""What the rest of a project passes to a class, read without running it."""
+
+import ast
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torchdoctor.source import folders, reading, syntax
+
+MAX_FILES = 300
+_UNKNOWN: Any = object()
+Arguments = dict[int | str, Any]  # by position or keyword; only those that are literals, or lead back to one
+
+
+class Project:
+    """The files nearest to one, nearest first."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, str]:
+        found = itertools.islice(folders.source_files(str(folders.project_of(self._file))), 20 * MAX_FILES)
+        nearest = sorted({self._file, *found}, key=lambda other: (-_shared_folders(self._file, other), other))
+        return {file: "\n".join(reading.lines(file)) for file in nearest[:MAX_FILES]}
+
+    def callers(self, name: str) -> list[str]:
+        """Other files that import this one and mention the name."""
+        parts = self._file.removesuffix(".py").replace("\\", "/").split("/")
+        mentioning = (file for file, text in self._texts.items() if file != self._file and name in text)
+        return [file for file in mentioning if _imports(reading.tree_or_empty(file), name, parts[-2:])]
+
+    def arguments_for(self, name: str) -> Arguments:
+        for file in self.callers(name):
+            tree = reading.tree_or_empty(file)
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Call) and syntax.last_name(node.func) == name:
+                    plain = itertools.takewhile(lambda argument: not isinstance(argument, ast.Starred), node.args)
+                    given: list[tuple[Any, ast.expr]] = [*enumerate(plain), *((k.arg, k.value) for k in node.keywords)]
+                    values = {key: _value(value, tree) for key, value in given if key is not None}
+                    return {key: value for key, value in values.items() if value is not _UNKNOWN}
+        return {}
+
+    def settings_for(self, name: str) -> dict[str, Any]:
+        """The argparse defaults of this file and of those that use the name."""
+        files = [self._file, *self.callers(name)][::-1]
+        return {key: value for file in files for key, value in _argparse_defaults(reading.tree_or_empty(file))}
+
+
+def _shared_folders(first: str, second: str) -> int:
+    pairs = zip(first.replace("\\", "/").split("/")[:-1], second.replace("\\", "/").split("/"), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _imports(tree: ast.Module, name: str, modules: list[str]) -> bool:
+    if any(isinstance(node, ast.ClassDef) and node.name == name for node in tree.body):
+        return False
+    statements = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    dotted = (text for node in statements for text in (getattr(node, "module", None), *(a.name for a in node.names)))
+    return any(text and text.rpartition(".")[2] in modules for text in dotted)
+
+
+def _argparse_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:
+    for call in ast.walk(tree):
+        if isinstance(call, ast.Call) and syntax.last_name(call.func) == "add_argument" and call.args:
+            options = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
+            flag = options.get("dest") or max((str(_literal(argument)) for argument in call.args), key=len)
+            default = options.get("default", {"store_true": False, "store_false": True}.get(options.get("action", "")))
+            if default is not None and default is not _UNKNOWN:
+                yield str(flag).lstrip("-").replace("-", "_"), default
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError, RecursionError):
+        return _UNKNOWN
+
+
+def _value(node: ast.expr, tree: ast.Module, depth: int = 3) -> Any:
+    """A literal, a variable that is assigned one, or an argparse default."""
+    if isinstance(node, ast.Attribute):
+        return dict(_argparse_defaults(tree)).get(node.attr, _UNKNOWN)
+    if isinstance(node, ast.Name) and depth:
+        assigned = (
+            n.value for n in ast.walk(tree) if isinstance(n, ast.Assign) and syntax.dotted(n.targets[0]) == node.id
+        )
+        return next((_value(value, tree, depth - 1) for value in assigned), _UNKNOWN)
+    return _literal(node)

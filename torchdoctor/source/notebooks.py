@@ -1,0 +1,78 @@
+"""A Jupyter notebook as one Python text, and the way back from a line of that text to its cell."""
+
+import ast
+import json
+import re
+import warnings
+from dataclasses import dataclass
+
+SUFFIX = ".ipynb"
+MAX_MAGICS = 500  # in one cell
+_RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun)\b")
+_RUNS_ITS_LINE = re.compile(r"(\s*)%(?:time|prun)\s+(.*)")
+# Without `automagic` these would need a `%`; people leave it out.
+_MAGIC = re.compile(r"(\s*)(?:([\w, ]+=\s*)?[%!].*|\?.*|[\w.*]+\?+\s*|(?:pip|conda|cd|ls|mkdir|cat|rm|cp|mv)\s.*)")
+
+
+class NotANotebook(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Notebook:
+    text: str
+    places: tuple[tuple[int, int], ...]  # for each line: its cell, counting every kind from 1, and its line there
+
+
+def is_notebook(file: str) -> bool:
+    return file.endswith(SUFFIX)
+
+
+def flatten(document: bytes) -> Notebook:
+    try:
+        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(document)["cells"]]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise NotANotebook from None
+    lines: list[str] = []
+    places: list[tuple[int, int]] = []
+    for number, (kind, source) in enumerate(cells, 1):
+        if kind == "code":
+            rows = _as_python(re.split(r"\r\n?|\n", source))
+            lines += rows
+            places += [(number, row) for row in range(1, len(rows) + 1)]
+    return Notebook("\n".join(lines) + "\n", tuple(places))
+
+
+def _as_python(rows: list[str]) -> list[str]:
+    """Line for line. Only a line that Python rejects is a magic: `% 2` may continue an expression."""
+    first = next((number for number, row in enumerate(rows) if row.strip() and not row.startswith("#")), 0)
+    if rows[first].startswith("%%"):
+        if not _RUNS_ITS_BODY.match(rows[first]):
+            return [f"# {row}" for row in rows]
+        rows[first] = f"# {rows[first]}"
+    for _ in range(MAX_MAGICS):
+        if (number := _first_rejected(rows)) is None or not (magic := _MAGIC.fullmatch(rows[number])):
+            break
+        row = rows[number]
+        if timed := _RUNS_ITS_LINE.fullmatch(row):
+            rows[number] = timed[1] + timed[2]
+        else:
+            rows[number] = f"{magic[1]}{magic[2] + '[]' if magic[2] else 'pass'}  # {row.strip()}"
+        while row.endswith("\\") and (number := number + 1) < len(rows):
+            row, rows[number] = rows[number], f"# {rows[number]}"
+    return rows
+
+
+def _first_rejected(rows: list[str]) -> int | None:
+    # Python reports a stray quote further down before an earlier `!`, and an unclosed bracket at its start.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse("\n".join(rows))
+    except SyntaxError as error:
+        last = min(error.lineno or 1, len(rows)) - 1
+        shell = (number for number in range(last) if re.match(r"\s*![^=]", rows[number]))
+        return last if _MAGIC.fullmatch(rows[last]) else next(shell, last)
+    except (ValueError, RecursionError, MemoryError):  # reported when the whole text is parsed
+        return None
+    return None
