@@ -35,6 +35,7 @@ def main(scratch: str, only_job: str | None = None) -> None:
 def _warm_up() -> None:
     gc.disable()  # a third of the import is otherwise spent collecting
     warnings.simplefilter("ignore")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # page faults are otherwise half the cost of a large step
     import torch
 
     from torchdoctor.worker import compat, tasks  # noqa: F401

@@ -14,6 +14,7 @@ from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
 from torchdoctor.worker.loading import arguments
 from torchdoctor.worker.loading.discovery import Candidate, Discovery, unchained
+from torchdoctor.worker.loading.pristine import Pristine
 from torchdoctor.worker.loading.session import Session, impatient
 from torchdoctor.worker.tracing import sites
 
@@ -35,6 +36,7 @@ class Builder:
             raise NotAModel(f"the file defines no `{target.name}`")
         self.candidate: Candidate = candidate
         self.uninitialised: list[Uninitialised] = []  # in the last model built
+        self.pristine: Pristine | None = None
         self._used = False
 
     @property

@@ -98,7 +98,7 @@ class Resolver:
     def _build(self, init: str | None, given: tuple[Given, ...]) -> nn.Module | None:
         channel.stage("building the model")
         try:
-            return subject.build(self._builder, init, fits=None)
+            return subject.build(self._builder, init, fits=None, for_reuse=True)
         except NotAModel:
             raise
         except (Exception, SystemExit) as error:
@@ -135,7 +135,7 @@ class Resolver:
                 stated = Given("input", inputs.describe(), "file", example.span(self._builder))
                 return self._try_stated(model, inputs, recipe, (*given, stated))
         channel.stage("running forward on guessed inputs")
-        search = Search(model, lambda: subject.build(self._builder, init, fits))
+        search = Search(model, lambda: subject.build_again(self._builder, init, fits))
         if (specs := search.run()) is None:
             self._attempts.append(search.failures)
             return None
@@ -152,7 +152,7 @@ class Resolver:
             if trial.error is None:
                 self._report(given)
                 return Subject.load(self._builder, replace(recipe, batch=batch), recipe.fits)
-            model = subject.build(self._builder, recipe.init, recipe.fits)
+            model = subject.build_again(self._builder, recipe.init, recipe.fits)
         assert trial.error
         cause = self._builder.session.root_cause(trial.error)
         if self._init_guessed:

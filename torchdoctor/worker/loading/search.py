@@ -40,6 +40,7 @@ class Search:
         self._slots = templates.slots_of(model)
         kinds = {dtype_name(parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()}
         self._floats = kinds.pop() if len(kinds) == 1 else "f32"  # for a model that is all double, or all half
+        self._successes: dict[str, Trial] = {}
         self._tried: set[str] = set()
         self._deadline = time.monotonic() + PATIENCE_SECONDS
         self.failures: list[Outcome] = []
@@ -74,10 +75,14 @@ class Search:
         return Inputs.from_specs(self._model, self._specs(guess))
 
     def _attempt(self, guess: Guess, keep_graph: bool = False) -> Trial:
+        if not keep_graph and (known := self._successes.get(repr(guess))):
+            return known
         state = _state(self._model)
         trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
         if trial.error:
             self.failures.append(Outcome(self._spell(guess), trial))
+        elif not keep_graph:
+            self._successes[repr(guess)] = trial
         if _state(self._model) != state or not trial.is_finite:  # a lazy layer, a cache or a statistic remembers it
             self._model = self._rebuild()
         return trial

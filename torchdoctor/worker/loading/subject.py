@@ -1,6 +1,5 @@
 """A model with its inputs, ready to be probed, and how a recipe becomes one."""
 
-import gc
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from torchdoctor.worker.devices import violations
 from torchdoctor.worker.loading import examples, independence, vocabulary
 from torchdoctor.worker.loading.building import Builder
 from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.pristine import Pristine
 from torchdoctor.worker.loading.unfilled import Unfilled
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.storages import facts, ledger
@@ -43,18 +43,26 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in holdings.state_of(model))
 
 
-def build(builder: Builder, init: str | None, fits: bool | None) -> nn.Module:
+def build_again(builder: Builder, init: str | None, fits: bool) -> nn.Module:
+    """The last model that was built, as it was then."""
+    if builder.pristine and builder.pristine.restore():
+        return builder.pristine.model
+    return build(builder, init, fits, for_reuse=True)
+
+
+def build(builder: Builder, init: str | None, fits: bool | None, for_reuse: bool = False) -> nn.Module:
     """With real weights if they fit. With None that is not known yet, so the model is first sized without them."""
     weightless.allowance = working_limit() if fits else ledger.real_bytes + FIRST_ALLOWANCE
-    blanks_before = weightless.blanks_made
+    blanks_before, builder.pristine = weightless.blanks_made, None
     with tracer.watching(Unfilled()) as unfilled:
         model = builder.build(init)
     builder.uninitialised = list(unfilled.mend(model))
     if fits is None and weight_bytes(model) <= weights_limit():
         if weightless.blanks_made > blanks_before:
-            return build(builder, init, fits=True)
+            return build(builder, init, True, for_reuse)
         weightless.allowance = working_limit()
     layers.name_layers(model)
+    builder.pristine = Pristine(model) if for_reuse else None
     return model
 
 
@@ -70,7 +78,7 @@ class Subject:
 
     @classmethod
     def load(cls, builder: Builder, recipe: Recipe, fits: bool) -> "Subject":
-        model = build(builder, recipe.init, fits)
+        model = (build_again if builder.pristine else build)(builder, recipe.init, fits)
         if recipe.inputs is None:
             example = examples.find(builder)
             assert example
@@ -92,9 +100,8 @@ class Subject:
 
     def rebuild(self) -> None:
         fits = has_values(holdings.state_of(self.model))
-        self.model = nn.Identity()
-        gc.collect()
-        self.model = build(self.builder, self.recipe.init, fits)
+        self.model = nn.Identity()  # or two would be held at once
+        self.model = build_again(self.builder, self.recipe.init, fits)
         self._materialise()
 
     def move_to(self, device: str) -> None:

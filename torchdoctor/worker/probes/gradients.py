@@ -36,7 +36,8 @@ class _Experiment:
         self._subject, self._model = subject, subject.model.train()
         self.parameters = stepping.trainable(self._model)
         self.flow = Flow(list(self.parameters.values()))
-        self.touched: dict[str, torch.Tensor | None] = {}  # where a gradient was not zero; None if it has no values
+        self.touched: dict[str, dict[int, torch.Tensor]] = {}  # for each output axis, the rows that got a gradient
+        self._learning: set[str] = set()
         self.reached = self.cuts = 0
         self.has_graph = self.varies = False
         self._used: int | None = None
@@ -58,22 +59,28 @@ class _Experiment:
             loss.backward()
         with unobserved():
             for name, parameter in self.parameters.items():
-                if parameter.grad is not None and facts(parameter.grad).blank:
-                    self.touched[name] = None
-                elif parameter.grad is not None:
-                    nonzero, before = parameter.grad.to_dense() != 0, self.touched.get(name)
-                    self.touched[name] = nonzero if before is None else nonzero | before
+                if parameter.grad is not None:
+                    self._note(name, parameter.grad)
+
+    def _note(self, name: str, gradient: torch.Tensor) -> None:
+        alive = self.touched.setdefault(name, {})
+        if facts(gradient).blank or not gradient.numel():
+            self._learning.add(name)
+            return
+        gradient, owner = gradient.to_dense(), self._model.get_submodule(name.rpartition(".")[0])
+        is_table = self.flow.is_picked_from(self.parameters[name])
+        for axis in [] if is_table else _output_axes(owner, gradient):
+            alive[axis] = stepping.any_along(gradient, axis) | alive.get(axis, False)
+        if next(iter(alive.values())).any() if alive else stepping.any_along(gradient):
+            self._learning.add(name)
 
     def starved(self) -> list[str]:
-        with unobserved():
-            learning = {name for name, mask in self.touched.items() if mask is None or mask.any() or not mask.numel()}
-        return [n for n, p in self.parameters.items() if n not in learning and not self.flow.is_written(p)]
+        return [n for n, p in self.parameters.items() if n not in self._learning and not self.flow.is_written(p)]
 
     def dead_parts(self) -> Iterator[tuple[str, str]]:
-        for name, mask in self.touched.items():
-            owner = self._model.get_submodule(name.rpartition(".")[0])
-            is_table = self.flow.is_picked_from(self.parameters[name])
-            if mask is not None and not is_table and (part := _dead_part(mask, _output_axes(owner, mask))):
+        for name, alive in self.touched.items():
+            parts = (_dead_part(rows, axis, self.parameters[name].shape) for axis, rows in alive.items())
+            if part := next(filter(None, parts), None):
                 yield name, part
 
 
@@ -86,18 +93,17 @@ def _output_axes(owner: nn.Module, weight: torch.Tensor) -> list[int]:
     return [0, weight.dim() - 1] if weight.dim() < 4 else []
 
 
-def _dead_part(touched: torch.Tensor, axes: list[int]) -> str | None:
+def _dead_part(alive: torch.Tensor, axis: int, shape: torch.Size) -> str | None:
     with unobserved():
-        for axis in axes if touched.any() else ():
-            alive = touched.movedim(axis, 0).flatten(1).any(1)
-            for pieces, word in _PARTS.items():
-                if len(alive) % pieces == 0 and touched.numel() // pieces >= MIN_PART * MIN_PART:
-                    rows = alive.view(pieces, -1)
-                    dead = [index for index in range(pieces) if not rows[index].any()]
-                    # Random dead units leave holes everywhere; a dropped chunk leaves the others whole.
-                    is_clean = all(index in dead or rows[index].all() for index in range(pieces))
-                    if dead and is_clean and ((size := rows.shape[1]) >= MIN_PART or touched.dim() > 2):
-                        return f"a whole {word} ({dead[0] * size}:{(dead[0] + 1) * size} along axis {axis})"
+        for pieces, word in _PARTS.items() if alive.any() and not alive.all() else ():
+            size = len(alive) // pieces
+            is_wide = (size >= MIN_PART or len(shape) > 2) and shape.numel() // pieces >= MIN_PART * MIN_PART
+            if len(alive) % pieces == 0 and is_wide:
+                rows = alive.view(pieces, size)
+                dead = [index for index in range(pieces) if not rows[index].any()]
+                # Random dead units leave holes everywhere; a dropped chunk leaves the others whole.
+                if dead and all(index in dead or rows[index].all() for index in range(pieces)):
+                    return f"a whole {word} ({dead[0] * size}:{(dead[0] + 1) * size} along axis {axis})"
     return None
 
 
@@ -194,7 +200,7 @@ def _probe_initialisation(subject: Subject, able: set[str], zeroed: list[str]) -
             break
         with unobserved():
             for name in set(zeroed) - stuck:
-                experiment.parameters[name].data.normal_(std=0.1)
+                stepping.add_noise(experiment.parameters[name])
     if causes := [name for name in zeroed if name in stuck and experiment.parameters[name].dim() > 1]:
         with compat.functions_off():
             origin = facts(experiment.parameters[causes[-1]]).origin

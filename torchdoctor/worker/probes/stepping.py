@@ -41,13 +41,25 @@ def loss_of(outputs: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return total
 
 
+def any_along(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:
+    """`any`, over all axes but this one. On floats, the two extremes are several times quicker. Call it unobserved."""
+    values = torch.view_as_real(tensor).abs().amax(-1) if tensor.is_complex() else tensor
+    others = [other for other in range(values.dim()) if other != axis]
+    return (values.amax(others) != 0) | (values.amin(others) != 0) if values.numel() else torch.tensor(True)
+
+
+def add_noise(parameter: torch.Tensor) -> None:
+    parameter.data.normal_(std=0.1)
+    torch.autograd.graph.increment_version(parameter)  # so that the change is undone later
+
+
 def perturb(model: nn.Module) -> list[str]:
     """Add noise to all-zero parameters: a zeroed scale or head would otherwise hide all that lies before it."""
     zeroed = []
     with unobserved():
         for name, parameter in trainable(model).items():
-            if parameter.is_floating_point() and not facts(parameter).blank and not parameter.any():
-                parameter.data.normal_(std=0.1)
+            if parameter.is_floating_point() and not facts(parameter).blank and not any_along(parameter):
+                add_noise(parameter)
                 zeroed.append(name)
     return zeroed
 

@@ -1,6 +1,7 @@
 """The jobs of `check`. Each loads the model afresh, in a process of its own."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,9 +19,12 @@ from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
 from torchdoctor.worker.loading.session import Session, open_program
 from torchdoctor.worker.loading.subject import Subject, has_values
 from torchdoctor.worker.probes import batches, gradients, modes, numerics, sizes, stepping, training
+from torchdoctor.worker.probes.effort import Effort
 from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.tasks.setup import prepare
 from torchdoctor.worker.tracing import holdings
+from torchdoctor.worker.tracing.tracer import tracer
+from torchdoctor.worker.weightless.kernel import weightless
 
 MAX_MODELS = 200
 _LOADS_WEIGHTS = r"load_state_dict|from_pretrained|load_\w*(weights|checkpoint)\w*"
@@ -57,11 +61,14 @@ def examine(job: Job) -> None:
     sizes.weigh(subject.model)
     named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
     channel.send(Mentioned(named))
-    channel.send(Resolved(replace(subject.recipe, accelerators=named)))
+    numerics.clean_inputs(subject)
+    with tracer.watching(Effort()) as effort:
+        is_finite = with_values = has_values(
+            [*holdings.state_of(subject.model), *stepping.outputs_in(subject.forward())]
+        )
+    channel.send(Resolved(replace(subject.recipe, accelerators=named, heavy=effort.is_heavy(subject.model))))
     for unfilled in subject.builder.uninitialised:
         channel.send(replace(unfilled, may_be_loaded=mentions.names_any([job.target.file], _LOADS_WEIGHTS)))
-    numerics.clean_inputs(subject)
-    is_finite = with_values = has_values([*holdings.state_of(subject.model), *stepping.outputs_in(subject.forward())])
     if with_values:
         with _attempting("the search for NaN"):
             is_finite = numerics.probe(subject)
@@ -115,8 +122,27 @@ def _prepare_device(job: Job, simulate: bool) -> None:
 def train(job: Job) -> None:
     _prepare_device(job, job.options.simulate or not job.recipe.fits)
     channel.send(OnDevice(machine.simulated))
-    subject = _load(job, job.recipe.fits)
-    training.probe(subject, job.options.steps)
+    is_spare = machine.simulated and job.device != job.options.devices[0]
+    if not (job.recipe.heavy and job.recipe.fits and is_spare and _train_without_values(job)):
+        training.probe(_load(job, job.recipe.fits), job.options.steps)
+
+
+def _train_without_values(job: Job) -> bool:
+    """The first device does the arithmetic, and here only placement is new. False if the model reads a value."""
+    weightless.ceiling = 0
+    try:
+        with channel.held_back() as held:
+            training.probe(_load(job, fits=False), job.options.steps)
+    except Stopped:
+        held = []
+    finally:
+        weightless.ceiling = math.inf
+    if not held or weightless.values_guessed:
+        violations.forget()
+        return False
+    for observation in held:
+        channel.send(observation)
+    return True
 
 
 def size(job: Job) -> None:

@@ -1,5 +1,6 @@
 """Size before allocating: past an allowance, results are blank, and so is whatever is computed from a blank."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory")
 class Weightless:
     def __init__(self) -> None:
         self.allowance = 0  # bytes of real tensors that may be alive at once
+        self.ceiling = math.inf  # `memplan` holds the allowance down, whatever the loader would grant
         self.blanks_made = 0
         self.values_guessed: list[Origin | None] = []
         self._shapes: dict[Any, Any] = {}
@@ -33,7 +35,7 @@ class Weightless:
         if self.blanks_made and not op.info.ignores_values and any(facts(tensor).blank for _, tensor in op.inputs):
             return self._run_on_blanks(op)
         size = estimates.result_bytes(op)
-        if size > ALWAYS_REAL and ledger.real_bytes + size > self.allowance and _is_ordinary(op):
+        if size > ALWAYS_REAL and ledger.real_bytes + size > min(self.allowance, self.ceiling) and _is_ordinary(op):
             try:
                 return self._blank_result(op)
             except NotImplementedError:  # its shape depends on values, and there are some
