@@ -2,7 +2,7 @@
 
 import sys
 
-_NEED_A_WORKER = {"check", "env", "run"}
+_NEED_A_WORKER = {"check", "memplan", "env", "run"}
 
 
 def main() -> None:

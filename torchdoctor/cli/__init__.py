@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from torchdoctor import __version__
-from torchdoctor.cli import check, env, explain, run
+from torchdoctor.cli import check, env, explain, memplan, run
 from torchdoctor.cli.terminal import plain_errors
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in check.check, run.run, explain.explain, env.env:
+for command in check.check, run.run, memplan.memplan, explain.explain, env.env:
     app.command()(plain_errors(command))
 
 

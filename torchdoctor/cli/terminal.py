@@ -11,6 +11,7 @@ import typer
 
 from torchdoctor import reporters
 from torchdoctor.records.common import UsageError
+from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Report
 from torchdoctor.reporters.console import console_for, text
 from torchdoctor.supervisor.pool import WorkerError
@@ -46,16 +47,16 @@ def progress() -> Iterator[Callable[[str], None]]:
 class Destinations:
     """Standard output's format, and the files of `--report`. Checked before any work is done."""
 
-    def __init__(self, format: str, reports: Sequence[str]) -> None:
-        self._write = reporters.named(format)
+    def __init__(self, format: str, reports: Sequence[str], function: str = "write") -> None:
+        self._write = reporters.named(format, function)
         self._files = []
         for wanted in reports:
             name, _, path = wanted.partition("=")
             if not path:
                 raise UsageError(f"cannot read `--report {wanted}`: write it like --report json=report.json")
-            self._files.append((reporters.named(name), Path(path)))
+            self._files.append((reporters.named(name, function), Path(path)))
 
-    def deliver(self, report: Report) -> None:
+    def deliver(self, report: Report | PlanReport) -> None:
         self._write(report, sys.stdout)
         for write, path in self._files:
             try:

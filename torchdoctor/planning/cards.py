@@ -2,6 +2,7 @@
 
 from torchdoctor.planning import local_gpus
 from torchdoctor.records.common import UsageError
+from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import MIB
 
 # Total MiB, as `nvidia-smi` prints it.
@@ -16,3 +17,13 @@ def usable_memory(name: str) -> int:
     if name.lower() not in _CARDS:
         raise UsageError(f"unknown card `{name}`: choose among {', '.join(_CARDS)}, or give --gpu-memory")
     return _CARDS[name.lower()] * MIB
+
+
+def usual_context(device: str) -> int:
+    return 500 * MIB if device == "cuda" else 0
+
+
+def card_for(name: str | None, memory: int | None, device: str) -> Card | None:
+    if name is None and memory is None:
+        return None
+    return Card(name, memory or usable_memory(name or ""), usual_context(device), device=device)

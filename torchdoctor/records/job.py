@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
 
 DEVICES = ("cpu", "cuda", "mps")
 
@@ -20,6 +21,7 @@ class Options:
     init: str | None = None
     inputs: tuple[str, ...] = ()
     budget: int | None = None
+    card: Card | None = None  # the budget, with what else is known of it
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Script:
     cut_loaders: bool = True
 
 
-Task = Literal["run", "survey", "examine", "train", "size", "hardware"]
+Task = Literal["run", "survey", "examine", "train", "size", "resolve", "trace", "hardware"]
 
 
 @dataclass(frozen=True)
@@ -69,4 +71,5 @@ class Job:
     device: str = "cpu"
     recipe: Recipe = Recipe()
     script: Script = Script()
+    scenario: Scenario = AS_WRITTEN
     libraries: tuple[str, ...] = ()  # import statements worth running once, before the worker forks

@@ -3,18 +3,17 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
-from typing import TextIO
+from typing import Any, TextIO
 
 from torchdoctor.records.common import unknown_name
-from torchdoctor.records.report import Report
 from torchdoctor.reporters import formats
 
 FORMATS = tuple(module.name for module in pkgutil.iter_modules(formats.__path__))
-Write = Callable[[Report, TextIO], None]
+Write = Callable[[Any, TextIO], None]
 
 
-def named(format: str) -> Write:
+def named(format: str, function: str = "write") -> Write:
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS, f"choose among {', '.join(FORMATS)}")
-    write: Write = importlib.import_module(f"{formats.__name__}.{format}").write
+    write: Write = getattr(importlib.import_module(f"{formats.__name__}.{format}"), function)
     return write

@@ -19,7 +19,7 @@ _OUTCOMES = {"passed": "green", "failed": "red", "incomplete": "yellow"}
 
 
 def rows(target: TargetReport) -> Iterator[Row]:
-    yield from ((_HEADINGS[given.what], _given(given)) for given in target.given if given.values)
+    yield from given_rows(target.given)
     if target.parameters:
         yield "size", _size(target)
     if target.iterations:
@@ -34,6 +34,10 @@ def rows(target: TargetReport) -> Iterator[Row]:
     yield from (("note", text(remark)) for remark in target.remarks)
     if target.reason:
         yield target.status.replace("_", " "), text((target.reason, "yellow"))
+
+
+def given_rows(givens: tuple[Given, ...]) -> Iterator[Row]:
+    return ((_HEADINGS[given.what], _given(given)) for given in givens if given.values)
 
 
 def _given(given: Given) -> Text:

@@ -132,6 +132,11 @@ def swap_data(storage: Any, other: Any) -> None:
     storage._swap_data_ptr_(other)
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def generator_key(generator: torch.Generator) -> int:
     return int(generator._cdata)
 

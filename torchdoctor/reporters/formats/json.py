@@ -6,8 +6,11 @@ from typing import Any, TextIO
 from torchdoctor.records.batch import Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.report import Finding, Report, TargetReport
+from torchdoctor.reporters import plan_json
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
+
+write_plans = plan_json.write
 
 SCHEMA_VERSION = 1
 

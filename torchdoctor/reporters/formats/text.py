@@ -9,10 +9,12 @@ from rich.console import Console
 from torchdoctor.records.common import Span
 from torchdoctor.records.report import Excerpt, Finding, Report, Severity, TargetReport
 from torchdoctor.records.units import count_of
-from torchdoctor.reporters import vitals
+from torchdoctor.reporters import plan_text, vitals
 from torchdoctor.reporters.console import console_for, print_hanging, printable, text
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
+
+write_plans = plan_text.write
 
 MAX_LINE = 200
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}

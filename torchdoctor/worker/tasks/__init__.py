@@ -9,7 +9,7 @@ from torchdoctor.records.progress import Finished, Gap
 from torchdoctor.worker import channel, guards
 from torchdoctor.worker.loading import failures
 from torchdoctor.worker.probes.stopping import Stopped
-from torchdoctor.worker.tasks import checking, hardware, running
+from torchdoctor.worker.tasks import checking, hardware, planning, running
 
 _TASKS: dict[str, Callable[[Job], None]] = {
     "survey": checking.survey,
@@ -17,6 +17,8 @@ _TASKS: dict[str, Callable[[Job], None]] = {
     "train": checking.train,
     "size": checking.size,
     "run": running.run,
+    "resolve": planning.resolve,
+    "trace": planning.trace,
     "hardware": hardware.describe,
 }
 

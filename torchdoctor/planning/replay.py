@@ -1,0 +1,65 @@
+"""Play an allocation log through a device's allocator."""
+
+from dataclasses import dataclass, field
+
+from torchdoctor.planning.allocator import CachingAllocator, ExactAllocator, OutOfMemory, Piece
+from torchdoctor.records.allocations import EMPTY_CACHE, AllocationLog
+from torchdoctor.records.scenario import Card
+
+
+@dataclass
+class Replay:
+    """The allocator's counters after each event, up to the one that was refused."""
+
+    allocated: list[int] = field(default_factory=list)
+    reserved: list[int] = field(default_factory=list)
+    refused: int | None = None
+
+    @property
+    def peak_allocated(self) -> int:
+        return max(self.allocated, default=0)
+
+    @property
+    def peak_reserved(self) -> int:
+        return max(self.reserved, default=0)
+
+
+def replay(log: AllocationLog, device: str, capacity: int | None = None) -> Replay:
+    allocator = (CachingAllocator if device == "cuda" else ExactAllocator)(capacity)
+    result, blocks = Replay(), log.blocks
+    pieces: dict[int, Piece] = {}
+    try:
+        for event in log.events:
+            if event > 0:
+                pieces[event] = allocator.allocate(blocks[event - 1].size)
+            elif event == EMPTY_CACHE:
+                allocator.empty_cache()
+            else:
+                allocator.free(pieces.pop(-event))
+            result.allocated.append(allocator.allocated)
+            result.reserved.append(allocator.reserved)
+    except OutOfMemory:
+        result.refused = len(result.allocated)
+    return result
+
+
+def replay_on(log: AllocationLog, card: Card) -> Replay:
+    """A full card gives back its cache and tries again, so it can fit what reserves more on an empty one."""
+    return replay(log, card.device, card.memory - card.context)
+
+
+def fits(log: AllocationLog, card: Card) -> bool:
+    return card.context <= card.memory and replay_on(log, card).refused is None
+
+
+def shortfall(log: AllocationLog, card: Card, unbounded: Replay) -> int:
+    """How much more memory the card would need, to within a thousandth of the peak."""
+    room = card.memory - card.context
+    too_little, enough = max(room, unbounded.peak_allocated - 1), max(unbounded.peak_reserved, room + 1)
+    while enough - too_little > max(1, enough // 1000):
+        middle = (too_little + enough) // 2
+        if replay(log, card.device, middle).refused is None:
+            enough = middle
+        else:
+            too_little = middle
+    return enough - room

@@ -1,0 +1,54 @@
+"""What a traced training step asked of the device's allocator, in order."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torchdoctor.records.common import Observation, Operation
+
+Kind = Literal["parameters", "gradients", "optimizer_state", "activations", "temporaries"]
+PhaseName = Literal["setup", "forward", "backward", "optimizer"]
+Confidence = Literal["high", "medium", "low"]
+EMPTY_CACHE = 0
+
+
+class Block(NamedTuple):
+    size: int
+    kind: Kind
+    asked: int  # the operation that asked for it, as an index
+    owner: int  # the same, except for what belongs to a parameter: then the making of that parameter
+
+
+class Phase(NamedTuple):
+    start: int  # its first event
+    step: int
+    name: PhaseName
+
+
+@dataclass(frozen=True)
+class AllocationLog:
+    """Event `n` allocates `blocks[n - 1]`, and `-n` frees it."""
+
+    blocks: tuple[Block, ...]
+    events: tuple[int, ...]
+    operations: tuple[Operation, ...] = ()
+    phases: tuple[Phase, ...] = ()
+
+
+@dataclass(frozen=True)
+class Assumption:
+    text: str
+    confidence: Confidence = "high"  # the most that a plan which rests on it deserves
+    open_ended: bool = False  # a part of the peak is unknown, so the plan is a lower bound
+
+
+@dataclass(frozen=True)
+class Traced(Observation):
+    repeatable = True
+    device: str
+    log: AllocationLog
+    parameters: int
+    parameter_bytes: int
+    host_bytes: int  # the most that tensors hold in the host's RAM
+    assumptions: tuple[Assumption, ...]
+    batch: int | None = None  # None where it cannot be changed
+    inputs: tuple[str, ...] = ()

@@ -1,0 +1,125 @@
+"""The result of `memplan`, with all that a reporter needs. Sizes are bytes on one device."""
+
+from dataclasses import dataclass
+
+from torchdoctor.records.allocations import Assumption, Confidence, PhaseName
+from torchdoctor.records.common import Operation, Span
+from torchdoctor.records.progress import Given
+from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The first five add up to the allocated peak, and with the slack to the reserved one."""
+
+    parameters: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+    activations: int = 0
+    temporaries: int = 0
+    allocator_slack: int = 0
+    context: int = 0
+
+
+@dataclass(frozen=True)
+class ModuleShare:
+    """What one module holds at the peak, its children left out."""
+
+    path: str
+    kind: str
+    built: Span | None
+    size: int
+    activations: int  # the part of `size` that is neither weights, their gradients nor optimizer state
+
+
+@dataclass(frozen=True)
+class LineShare:
+    at: Span
+    source: str
+    size: int
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The highest point in one slice of a step."""
+
+    phase: PhaseName
+    allocated: int
+    reserved: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """One allocation: the one that reaches the peak, or the first that the budget refuses."""
+
+    size: int
+    phase: PhaseName
+    step: int
+    operation: Operation
+    source: str = ""  # the text of its line
+
+
+@dataclass(frozen=True)
+class Memory:
+    allocated: int
+    reserved: int
+    breakdown: Breakdown
+    modules: tuple[ModuleShare, ...] = ()  # all of them, largest first
+    lines: tuple[LineShare, ...] = ()  # the same
+    timeline: tuple[Moment, ...] = ()  # through the step that holds the peak
+    peak: Request | None = None
+
+    @property
+    def needed(self) -> int:
+        return self.reserved + self.breakdown.context
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A change that was seen to make the model fit."""
+
+    title: str
+    flags: str
+    code: str
+    needed: int
+    by_formula: bool = False
+
+
+@dataclass(frozen=True)
+class Host:
+    needed: int
+    available: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    file: str | None  # None for an expression or `hf:`
+    device: str
+    at: Span | None = None  # the model's definition
+    scenario: Scenario = AS_WRITTEN
+    budget: Card | None = None
+    memory: Memory | None = None  # None when there is no plan
+    reason: str | None = None  # why there is no plan, or only a lower bound
+    given: tuple[Given, ...] = ()
+    inputs: tuple[str, ...] = ()  # as traced, after `--batch` and `--seq-len`
+    batch: int | None = None
+    parameters: int | None = None
+    parameter_bytes: int | None = None
+    fits: bool | None = None
+    short_by: int | None = None
+    runs_out: Request | None = None
+    max_batch: int | None = None  # 0 when not even one sample fits
+    remedies: tuple[Remedy, ...] = ()  # the least intrusive first
+    tried: tuple[str, ...] = ()  # the changes that were not enough
+    cards: tuple[Card, ...] = ()  # with no budget: the smallest that fit
+    host: Host | None = None
+    assumptions: tuple[Assumption, ...] = ()
+    confidence: Confidence = "high"
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    plans: tuple[Plan, ...]
+    exit_status: int

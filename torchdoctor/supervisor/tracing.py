@@ -1,0 +1,81 @@
+"""The jobs of `memplan`: find the models, work out how to call each, and trace one under any number of scenarios."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from torchdoctor.records.allocations import Traced
+from torchdoctor.records.common import Observation
+from torchdoctor.records.crash import Died
+from torchdoctor.records.job import Job, Options, Target
+from torchdoctor.records.progress import Found, Gap, Given, Resolved, Stage
+from torchdoctor.records.scenario import Scenario
+from torchdoctor.source.reading import Unreadable, heavy_imports, parse
+from torchdoctor.supervisor.checking import Progress
+from torchdoctor.supervisor.pool import Pool
+
+# Meta kernels import these. Once is enough, for all the traces that follow the first.
+_SHAPE_LIBRARIES = ("import torch._dynamo", "import torch.fx.experimental.symbolic_shapes")
+
+
+@dataclass
+class Outcome:
+    """What one job came to. For a model that was found, `job` is the one that would trace it."""
+
+    job: Job
+    given: list[Given] = field(default_factory=list)
+    traced: Traced | None = None
+    reason: str | None = None
+
+    def note(self, observation: Observation) -> None:
+        match observation:
+            case Given():
+                self.given.append(observation)
+            case Resolved(recipe=recipe):
+                self.job = replace(self.job, task="trace", recipe=recipe)
+            case Traced():
+                self.traced = observation
+            case Gap(reason=reason):
+                self.reason = self.reason or reason
+            case Died(signal=signal, status=status, during=during):
+                how = f"was killed by {signal}" if signal else f"exited with status {status}"
+                self.reason = self.reason or f"the process {how} while {during}"
+
+
+class Workers:
+    def __init__(self, pool: Pool, progress: Progress) -> None:
+        self._pool, self._progress = pool, progress
+
+    def find(self, targets: Sequence[Target], options: Options) -> list[Outcome]:
+        """Each model, in the order asked for. A file that yields none stands in for them."""
+        job = Job("survey", targets[0], options, options.devices[0]) if targets else None
+        outcomes = {target: Outcome(replace(job, target=target)) for target in targets if job}
+        models: dict[Target, list[Target]] = {}
+        for target, outcome in outcomes.items():
+            try:
+                self._pool.submit(replace(outcome.job, libraries=heavy_imports(parse(target.file))))
+            except Unreadable as error:
+                outcome.reason = str(error)
+        for job, observation in self._pool.results():
+            if isinstance(observation, Found):
+                models[job.target] = [model for model in observation.targets if model not in outcomes]
+                for model in models[job.target]:
+                    outcomes[model] = Outcome(replace(job, task="resolve", target=model))
+                    self._pool.submit(outcomes[model].job)
+            else:
+                self._note(outcomes[job.target], observation)
+        return [outcomes[model] for target in targets for model in models.get(target, [target])]
+
+    def trace(self, job: Job, scenarios: Sequence[Scenario], again: bool = False) -> list[Outcome]:
+        libraries = job.libraries + (_SHAPE_LIBRARIES if again else ())
+        outcomes = {scenario: Outcome(replace(job, scenario=scenario, libraries=libraries)) for scenario in scenarios}
+        for outcome in outcomes.values():
+            self._pool.submit(outcome.job)
+        for finished, observation in self._pool.results():
+            self._note(outcomes[finished.scenario], observation)
+        return [outcomes[scenario] for scenario in scenarios]
+
+    def _note(self, outcome: Outcome, observation: Observation) -> None:
+        if isinstance(observation, Stage):
+            job = outcome.job
+            self._progress(f"{job.target.name or 'file'}: {observation.name} {job.scenario.flags()}")
+        outcome.note(observation)
