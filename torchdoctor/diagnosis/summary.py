@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Gap, Given, OnDevice, Remark, Resolved
 from torchdoctor.records.report import Family, Finding, Severity, Status, TargetReport, Verdict
@@ -25,6 +26,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         repeats=evidence.first(Repeats),
         verdicts=tuple(_verdicts(evidence, findings)),
         spread=evidence.first(Spread) or evidence.first(NoSpread),
+        course=evidence.first(Course),
         remarks=tuple(dict.fromkeys(remark.text for remark in evidence.of(Remark))),
     )
 

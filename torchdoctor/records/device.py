@@ -37,6 +37,7 @@ class Mismatch(Observation):
     stray: Operand
     source: Operation | None
     holder: Holder | None
+    handed_over: Span | None = None  # where a loop passes the stray on, if it is a batch of data
 
 
 RefusalKind = Literal["needs-cpu", "float64", "missing-kernel", "unsupported", "cudnn-eval"]

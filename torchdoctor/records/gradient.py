@@ -69,3 +69,5 @@ class CarriedGraph(Observation):
     stored: Span | None
     struck: Span | None
     from_init: bool = False
+    freed: Span | None = None  # the earlier backward
+    shared: bool = False  # two losses of one step share the graph

@@ -49,6 +49,8 @@ class Growth(Observation):
     nodes_per_step: int
     with_backward: bool
     emptied: Span | None = None
+    steps: int = 0  # in a script's own loop: how many it held when last seen, and the peak of memory by then
+    peak: int = 0
 
 
 @dataclass(frozen=True)

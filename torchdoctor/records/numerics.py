@@ -20,6 +20,9 @@ class NonFinite(Observation):
     dtype: str = "f32"
     mask: Operation | None = None  # where the deliberate infinity that became NaN was written
     edge: str | None = None  # the edge input that provoked it, if ordinary ones did not
+    step: int | None = None  # of a script's own loop
+    losses: tuple[float, float] | None = None  # the first and the last finite one, if training had diverged
+    optimizer: Span | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class NonFiniteInput(Observation):
     count: int
     total: int
     at: Span | None
+    value: Literal["NaN", "Inf"] = "NaN"
+    used: Span | None = None
+    step: int | None = None
+    reached: str | None = None  # the loss or a weight, in a script's own loop
 
 
 @dataclass(frozen=True)

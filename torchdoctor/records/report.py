@@ -6,6 +6,7 @@ from typing import Literal
 
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
+from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given
 
@@ -98,6 +99,7 @@ class TargetReport:
     verdicts: tuple[Verdict, ...] = ()
     spread: Spread | NoSpread | None = None
     remarks: tuple[str, ...] = ()
+    course: Course | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-JOB, RECORDS, STACK = "job", "records", "stack"
+JOB, RECORDS, STACK, OUTPUT = "job", "records", "stack", "output"
 _HEADER = 4
 
 

@@ -29,6 +29,12 @@ def send(observation: Observation) -> None:
     _sinks[-1](observation)
 
 
+def amend(change: Callable[[Observation], Observation]) -> None:
+    """Pass whatever is sent from now on through `change`, for a caller that knows more than the sender."""
+    sink = _sinks[0]
+    _sinks[0] = lambda observation: sink(change(observation))
+
+
 def stage(name: str) -> None:
     """Say what is under way, to be read after "while"."""
     _sinks[0](Stage(name))

@@ -45,6 +45,7 @@ RNNCellBase = torch.nn.modules.rnn.RNNCellBase
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 Dropout = torch.nn.modules.dropout._DropoutNd
 Convolution = torch.nn.modules.conv._ConvNd
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 Loss = torch.nn.modules.loss._Loss
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -57,6 +58,10 @@ def has_forward(module_class: type) -> bool:
 
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+def in_functorch() -> bool:
+    return _C._functorch.peek_interpreter_stack() is not None
 
 
 def in_custom_function() -> bool:

@@ -69,7 +69,7 @@ class _Experiment:
             return
         gradient, owner = gradient.to_dense(), self._model.get_submodule(name.rpartition(".")[0])
         is_table = self.flow.is_picked_from(self.parameters[name])
-        for axis in [] if is_table else _output_axes(owner, gradient):
+        for axis in [] if is_table else output_axes(owner, gradient):
             alive[axis] = stepping.any_along(gradient, axis) | alive.get(axis, False)
         if next(iter(alive.values())).any() if alive else stepping.any_along(gradient):
             self._learning.add(name)
@@ -79,12 +79,12 @@ class _Experiment:
 
     def dead_parts(self) -> Iterator[tuple[str, str]]:
         for name, alive in self.touched.items():
-            parts = (_dead_part(rows, axis, self.parameters[name].shape) for axis, rows in alive.items())
+            parts = (dead_part(rows, axis, self.parameters[name].shape) for axis, rows in alive.items())
             if part := next(filter(None, parts), None):
                 yield name, part
 
 
-def _output_axes(owner: nn.Module, weight: torch.Tensor) -> list[int]:
+def output_axes(owner: nn.Module, weight: torch.Tensor) -> list[int]:
     """Never a kernel's axes, where short inputs leave taps unused, nor a layer's inputs, which may be dead units."""
     if weight.dim() < 2 or isinstance(owner, compat.RNNBase | compat.RNNCellBase):
         return []
@@ -93,7 +93,7 @@ def _output_axes(owner: nn.Module, weight: torch.Tensor) -> list[int]:
     return [0, weight.dim() - 1] if weight.dim() < 4 else []
 
 
-def _dead_part(alive: torch.Tensor, axis: int, shape: torch.Size) -> str | None:
+def dead_part(alive: torch.Tensor, axis: int, shape: torch.Size) -> str | None:
     with unobserved():
         for pieces, word in _PARTS.items() if alive.any() and not alive.all() else ():
             size = len(alive) // pieces
@@ -152,7 +152,7 @@ def _report(subject: Subject, experiment: _Experiment) -> None:
             is_kept = flow.is_offered(parameter) or bool(experiment.reached & flow.bit(parameter))
             referenced = is_kept or mentions.may_be_used_in_a_branch(called)
         else:
-            referenced = experiment.varies or _is_referenced(subject, owner)
+            referenced = experiment.varies or is_referenced(model, subject.files, owner)
         channel.send(Idle(owner, layers.weight(model, owner).built, tuple(weights), called, referenced))
     for names, part in (*([(zero, None)] if zero else []), *(([name], part) for name, part in experiment.dead_parts())):
         used = flow.first_use(experiment.parameters[names[-1]])
@@ -170,13 +170,13 @@ def _widest_idle_owner(name: str, experiment: _Experiment) -> str:
     return name
 
 
-def _is_referenced(subject: Subject, path: str) -> bool:
+def is_referenced(model: nn.Module, files: set[str], path: str) -> bool:
     """Whether code that did not run may use it: another method, a branch, or a caller."""
     parent, _, attribute = path.rpartition(".")
-    owner = subject.model.get_submodule(parent)
-    if layers.is_builtin(owner) or layers.file_of(owner) not in subject.files:
+    owner = model.get_submodule(parent)
+    if layers.is_builtin(owner) or layers.file_of(owner) not in files:
         return True  # an item of a container, or a part of a library's model
-    return mentions.is_attribute_read(subject.files, attribute, type(owner))
+    return mentions.is_attribute_read(files, attribute, type(owner))
 
 
 def _is_deliberate(cut: Cut, weights: list[Weight], has_graph: bool) -> bool:
