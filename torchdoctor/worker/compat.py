@@ -1,4 +1,7 @@
-"""Every private torch API that the worker uses. Tested on torch 2.13 (CPU build) and 2.14 (CUDA build)."""
+"""Every private torch API that the worker uses. Tested on torch 2.9.1, 2.13.0 and 2.14.1.
+
+One that a version lacks fails in this file when it is used, so that the probe which needs it is skipped by name.
+"""
 
 import contextlib
 import functools
@@ -15,7 +18,18 @@ import torch.utils._pytree
 
 _C = torch._C
 
+
+def _optional(path: str) -> Any:
+    """For what only some probes need."""
+
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        raise AttributeError(path, name=f"torch.{path}")
+
+    return functools.reduce(lambda owner, name: getattr(owner, name, missing), path.split("."), torch)
+
+
 TensorBase = _C.TensorBase
+StorageBase = _C.StorageBase
 OpOverload = torch._ops.OpOverload
 DispatchKey = _C.DispatchKey
 DispatchKeySet = _C.DispatchKeySet
@@ -24,21 +38,24 @@ TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 functions_off = _C.DisableTorchFunction
 functions_on = _C._EnableTorchFunction
 dispatch_off = _C._DisableTorchDispatch
-modes_removed = torch.utils._python_dispatch._disable_current_modes
+modes_removed = _optional("utils._python_dispatch._disable_current_modes")
 function_modes = torch.overrides._get_current_function_mode_stack
 no_torch_function = _C._disabled_torch_function_impl
-key_excluded = _C._ExcludeDispatchKeyGuard
-include_key = _C._dispatch_tls_set_dispatch_key_included
-kernels_registered_for = _C._dispatch_get_registrations_for_dispatch_key
-wrapper_tensor = torch.Tensor._make_wrapper_subclass
+key_excluded = _optional("_C._ExcludeDispatchKeyGuard")
+include_key = _optional("_C._dispatch_tls_set_dispatch_key_included")
+kernels_registered_for = _optional("_C._dispatch_get_registrations_for_dispatch_key")
+wrapper_tensor = _optional("Tensor._make_wrapper_subclass")
+get_kernel = _optional("library.get_kernel")
+reduce_for_process = _optional("multiprocessing.reductions.reduce_tensor")
+storage_device = StorageBase.device.__get__
 
-running_node = _C._current_autograd_node
-next_node_number = _C._autograd._get_sequence_nr
+running_node = _optional("_C._current_autograd_node")
+next_node_number = _optional("_C._autograd._get_sequence_nr")
 tree_map = torch.utils._pytree.tree_map
 
 parse_to = _C._nn._parse_to
-pad_packed = torch._pad_packed_sequence
-device_constructors = torch.utils._device._device_constructors
+pad_packed = _optional("_pad_packed_sequence")
+device_constructors = _optional("utils._device._device_constructors")
 
 RNNBase = torch.nn.modules.rnn.RNNBase
 RNNCellBase = torch.nn.modules.rnn.RNNCellBase
@@ -169,6 +186,24 @@ def wrap_saved_tensor_hooks(wrap: Callable[[Any], Any]) -> None:
 
 def replace_foreach_grouping(make: Callable[[Any], Any]) -> None:
     _C._group_tensors_by_device_and_dtype = make(_C._group_tensors_by_device_and_dtype)
+
+
+def replace_initial_gradients(make: Callable[[Any], Any]) -> None:
+    torch.autograd._make_grads = make(torch.autograd._make_grads)
+
+
+def has_python_kernel(qualified: str, key: str) -> bool:
+    return f"{qualified.replace('::', '/')}/{key}" in torch.library._impls
+
+
+def replace_library_cast(make: Callable[[Any], Any]) -> None:
+    """The function with which `torch.library.register_autocast` casts an operator's arguments."""
+    for module in torch.library, torch._library.custom_ops:
+        module._cast = make(module._cast)
+
+
+def untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
 
 
 def raw_function_apply() -> Any:

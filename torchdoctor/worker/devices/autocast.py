@@ -4,28 +4,32 @@ They cast only tensors that claim their device, so each is shown data-free stand
 """
 
 import functools
+import sys
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices import violations
-from torchdoctor.worker.devices.machine import HOST, device_of, machine
+from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, device_of, machine
 from torchdoctor.worker.tracing.events import tensors_in
 
 
 class _Plan(NamedTuple):
     dtypes: list[torch.dtype]
     refusal: str | None = None
+    result: torch.dtype | None = None  # torchvision's kernels cast their result back
 
 
 class _Chosen(Exception):
-    """Carries the arguments that the real kernel passed on, after its casts."""
+    """The real kernel has made its casts, and passed the call on."""
 
 
 class _StandIn(torch.Tensor):
     __torch_function__ = compat.no_torch_function
+    passed_on: ClassVar[list[Any]] = []
 
     @staticmethod
     def __new__(cls: Any, dtype: torch.dtype, device: Any) -> Any:
@@ -37,45 +41,97 @@ class _StandIn(torch.Tensor):
             return cls(args[1], args[0].device)
         if operator is torch.ops.aten._to_copy.default:
             return cls(kwargs["dtype"], args[0].device)
-        raise _Chosen(*args, *(kwargs or {}).values())
+        cls.passed_on = [*args, *(kwargs or {}).values()]
+        if operator.namespace == "aten" or [str(r.type) for r in compat.schema(operator).returns] != ["Tensor"]:
+            raise _Chosen
+        first = tensors_in(cls.passed_on)[0]
+        return cls(first.dtype, first.device)
+
+
+# As `autocast_mode.cpp` does, a weight is cast once until the outermost autocast ends. Each entry holds its weight.
+_cast_weights: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 def install() -> None:
     """Most models never use autocast, so its hundred kernels are replaced on first use."""
-    enter = torch.amp.autocast.__enter__
+    enable, clear = torch.set_autocast_enabled, torch.clear_autocast_cache
 
-    def enter_simulated(context: Any) -> Any:
-        if context.device == machine.kind:
-            _replace_kernels()
-            compat.include_key(_key(), True)  # a real device's tensors would bring the key themselves
-        return enter(context)
+    def set_enabled(*args: Any) -> None:
+        kind, enabled = args if len(args) == 2 else ("cuda", *args)
+        if enabled and kind in (machine.kind, HOST):
+            _replace_kernels(kind, len(sys.modules))
+            if kind != HOST:
+                compat.include_key(_key(kind), True)  # a real device's tensors would bring the key themselves
+        enable(*args)
 
-    torch.amp.autocast.__enter__ = enter_simulated
+    def clear_cache() -> None:
+        _cast_weights.clear()
+        clear()
+
+    torch.set_autocast_enabled, torch.clear_autocast_cache = set_enabled, clear_cache
+    compat.replace_library_cast(lambda real: _cast_for_library)
 
 
-def _key() -> Any:
-    return getattr(compat.DispatchKey, f"Autocast{machine.kind.upper()}")
+def _cast_for_library(args: Any, device_type: str, dtype: torch.dtype) -> Any:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        return tensor.to(dtype) if eligible and device_of(tensor).startswith(device_type) else tensor
+
+    with compat.functions_off():
+        return _each_tensor(args, cast)
+
+
+def retarget() -> None:
+    """`autocast("cuda")` means the accelerator that is being probed."""
+    init = torch.amp.autocast.__init__
+
+    def init_retargeted(self: Any, device_type: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, machine.kind if device_type in ACCELERATORS else device_type, *args, **kwargs)
+
+    torch.amp.autocast.__init__ = init_retargeted
+
+
+def _key(kind: str) -> Any:
+    return getattr(compat.DispatchKey, f"Autocast{kind.upper()}")
 
 
 @functools.cache
-def _replace_kernels() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")  # the cache keeps it alive, and with it the registrations
+def _replace_kernels(kind: str, modules_imported: int) -> None:
+    """Again after each import, which may have brought operators with autocast kernels of their own."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for qualified in compat.kernels_registered_for(_key().name):
-            namespace, _, name = qualified.partition("::")
-            if namespace == "aten":
+        for qualified in compat.kernels_registered_for(_key(kind).name):
+            if not compat.has_python_kernel(qualified, _key(kind).name):  # as ours are
+                namespace, _, name = qualified.partition("::")
                 packet, _, overload = name.partition(".")
-                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                kernel = _Kernel(operator, torch.library.get_kernel(operator, _key()))
-                library.impl(operator, kernel, _key().name, allow_override=True)
-    return library
+                operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+                kernel = (_HostKernel if kind == HOST else _Kernel)(operator, kind)
+                _library(namespace).impl(operator, kernel, _key(kind).name, allow_override=True)
 
 
-class _Kernel:
-    def __init__(self, operator: Any, real: Any) -> None:
-        self._operator, self._real = operator, real
-        self._keys = compat.DispatchKeySet(_key())
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")  # the cache keeps it alive, and with it the registrations
+
+
+class _HostKernel:
+    """CPU autocast must leave alone the tensors that only happen to be on the CPU."""
+
+    def __init__(self, operator: Any, kind: str) -> None:
+        self._operator, self._real = operator, compat.get_kernel(operator, _key(kind))
+        self._keys = compat.DispatchKeySet(_key(kind))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with compat.functions_off():
+            if all(device_of(tensor) == HOST for tensor in tensors_in((*args, *kwargs.values()))):
+                return self._real.call_boxed(self._keys, *args, **kwargs)
+            with compat.key_excluded(self._keys):
+                return self._operator(*args, **kwargs)
+
+
+class _Kernel(_HostKernel):
+    def __init__(self, operator: Any, kind: str) -> None:
+        super().__init__(operator, kind)
         self._plans: dict[Any, _Plan] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,25 +149,47 @@ class _Kernel:
                 remedy = "use `binary_cross_entropy_with_logits` on the raw scores"
                 violations.refuse("unsupported", plan.refusal, remedy)
             dtypes = iter(plan.dtypes)
-            args, kwargs = compat.tree_map(
-                lambda value: value.to(next(dtypes)) if isinstance(value, torch.Tensor) else value, (args, kwargs)
-            )
-            return self._operator(*args, **kwargs)
+            args = _each_tensor(args, lambda tensor: _cast(tensor, next(dtypes)))
+            values = _each_tensor(kwargs.values(), lambda tensor: _cast(tensor, next(dtypes)))
+            result = self._operator(*args, **dict(zip(kwargs, values, strict=True)))
+            return result.to(plan.result) if plan.result and result.is_floating_point() else result
 
     def _ask(self, args: Any, kwargs: Any, dtype_given: bool) -> _Plan:
-        tensors = tensors_in((*args, *kwargs.values()))
+        tensors, result = tensors_in((*args, *kwargs.values())), None
         with compat.modes_removed(), torch.inference_mode():
             args, kwargs = compat.tree_map(
                 lambda v: _StandIn(v.dtype, device_of(v)) if isinstance(v, torch.Tensor) else v, (args, kwargs)
             )
+            _StandIn.passed_on = [*args, *kwargs.values()]
             try:
-                self._real.call_boxed(self._keys, *args, **kwargs)
-            except _Chosen as chosen:
-                dtypes = [tensor.dtype for tensor in tensors_in(chosen.args)]
-                # "Compute in this dtype" is the same as casting the input to it.
-                computed_in = [value for value in chosen.args if isinstance(value, torch.dtype) and not dtype_given]
-                return _Plan([*computed_in[:1], *dtypes[len(computed_in[:1]) :]])
+                result = self._real.call_boxed(self._keys, *args, **kwargs).dtype
+            except _Chosen:
+                pass
             except RuntimeError as error:
+                if "unsafe to autocast" not in str(error):
+                    raise
                 widened = [torch.float32 if tensor.is_floating_point() else tensor.dtype for tensor in tensors]
                 return _Plan(widened, str(error).partition("\n")[0].rstrip("."))
-        return _Plan([tensor.dtype for tensor in tensors])
+        dtypes = [tensor.dtype for tensor in tensors_in(_StandIn.passed_on)]
+        # "Compute in this dtype" is the same as casting the input to it.
+        computed_in = [value for value in _StandIn.passed_on if isinstance(value, torch.dtype) and not dtype_given][:1]
+        return _Plan([*computed_in, *dtypes[len(computed_in) :]], result=result)
+
+
+def _each_tensor(values: Iterable[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> tuple[Any, ...]:
+    return tuple(
+        change(v) if isinstance(v, torch.Tensor) else list(_each_tensor(v, change)) if isinstance(v, list) else v
+        for v in values
+    )
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype is dtype:
+        return tensor
+    is_weight = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf and not compat.is_view(tensor)
+    if not is_weight or not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
+        return tensor.to(dtype)
+    if (id(tensor), dtype) not in _cast_weights:
+        with torch.enable_grad():  # the cast may be used again outside `no_grad`
+            _cast_weights[id(tensor), dtype] = tensor, tensor.to(dtype)
+    return _cast_weights[id(tensor), dtype][1]

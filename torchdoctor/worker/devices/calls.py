@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices import moves, recurrent, violations
-from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, device_of, is_accelerator, machine, place
+from torchdoctor.worker.devices import halves, legacy, moves, recurrent, violations
+from torchdoctor.worker.devices.machine import HOST, device_of, is_accelerator, machine, place
 from torchdoctor.worker.devices.moves import move
 from torchdoctor.worker.tracing.events import Call, tensors_in
 from torchdoctor.worker.tracing.storages import facts
-from torchdoctor.worker.tracing.tracer import Observer, tracer
+from torchdoctor.worker.tracing.tracer import tracer
 
 _Base = compat.TensorBase
 Handler = Callable[..., Any]
-_handlers: dict[Any, Handler] = dict.fromkeys(recurrent.FUNCTIONS, recurrent.run)
+_handlers: dict[Any, Handler] = {
+    **dict.fromkeys(recurrent.FUNCTIONS, recurrent.run),
+    **dict.fromkeys(halves.TRANSFORMS, halves.transform),
+}
 _answers: dict[Any, Handler] = {}
 _KEEP_SUBCLASS = {_Base.to, _Base.cuda, _Base.cpu, _Base.type, _Base.type_as}
 _FACTORIES = {
@@ -28,8 +31,7 @@ _FACTORIES = {
 def install() -> None:
     tracer.answers.update(_answers)
     tracer.place = _place
-    tracer.add(_Copies())
-    tracer.add(recurrent.outputs)
+    tracer.afterwards.update({Tensor.__deepcopy__: _after_deepcopy, torch.autograd.grad: _after_grad})
 
 
 def _place(call: Call) -> Any:
@@ -41,8 +43,8 @@ def _place(call: Call) -> Any:
                 result = result.as_subclass(type(args[0]))
             return result
     device, destination = kwargs.get("device"), None
-    if device is None and compat.default_device() is not None and function in compat.device_constructors():
-        device = compat.default_device()
+    if device is None and machine.default_device() is not None and _takes_default_device(function, args):
+        device = machine.default_device()
     if device is not None:
         with compat.functions_off():
             destination = machine.tag_for(device)
@@ -50,9 +52,18 @@ def _place(call: Call) -> Any:
             kwargs = {**kwargs, "device": HOST}
     elif function in _FACTORIES and kwargs.get("out") is None and not (args and _is_copy(function, args[0])):
         destination = HOST
-    if kwargs.get("pin_memory"):
-        kwargs = {**kwargs, "pin_memory": False}
-    return moves.run(function, args, kwargs, destination)
+    if not kwargs.get("pin_memory"):
+        return moves.run(function, args, kwargs, destination)
+    result = moves.run(function, args, {**kwargs, "pin_memory": False}, destination)
+    with compat.functions_off():
+        _pin(result, result)
+    return result
+
+
+def _takes_default_device(function: Any, args: tuple[Any, ...]) -> bool:
+    if function not in compat.device_constructors():
+        return False
+    return compat.default_device() is not None or not (args and _is_copy(function, args[0]))
 
 
 def _is_subclassed(tensor: Tensor) -> bool:
@@ -63,16 +74,16 @@ def _is_copy(function: Any, data: Any) -> bool:
     return function is torch.tensor and isinstance(data, Tensor)
 
 
-class _Copies(Observer):
-    """Functions written in Python whose results are made from bare storages, or by the autograd engine."""
+def _after_deepcopy(call: Call, result: Tensor) -> None:
+    """The copy is made from a bare storage."""
+    place(result, device_of(call.args[0]))
 
-    def called(self, call: Call, result: Any) -> None:
-        if call.function is Tensor.__deepcopy__:
-            place(result, device_of(call.args[0]))
-        elif call.function is torch.autograd.grad and isinstance(result, tuple):
-            for gradient, given in zip(result, tensors_in(call.args[1:2]), strict=False):
-                if gradient is not None:
-                    place(gradient, device_of(given))
+
+def _after_grad(call: Call, result: Any) -> None:
+    """The engine may build a gradient from nothing."""
+    for gradient, given in zip(result if isinstance(result, tuple) else (), tensors_in(call.args[1:2]), strict=False):
+        if gradient is not None:
+            place(gradient, device_of(given))
 
 
 def _register(table: dict[Any, Handler], *functions: Any) -> Callable[[Handler], Handler]:
@@ -132,11 +143,6 @@ def _is_pinned(_: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
     return facts(tensor).pinned
 
 
-@_register(_answers, _Base.record_stream)
-def _record_stream(*_: Any) -> None:
-    return None
-
-
 @_register(_handlers, _Base.grad.__set__)
 def _set_grad(real: Any, tensor: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None and device_of(gradient) != device_of(tensor):
@@ -189,15 +195,8 @@ def _type(real: Any, tensor: Tensor, dtype: Any = None, non_blocking: bool = Fal
         return real(tensor) if kind == HOST else real(tensor).replace("torch.", f"torch.{kind}.")
     if isinstance(dtype, torch.dtype):
         return moves.run(real, (tensor, dtype), kwargs)
-    wanted, element = legacy_type(dtype)
+    wanted, element = legacy.parse_type(dtype)
     return _to(_Base.to, tensor, device_of(tensor) if wanted == kind else wanted, element)
-
-
-def legacy_type(legacy: Any) -> tuple[str, torch.dtype]:
-    """The device and dtype that `torch.cuda.FloatTensor`, or its name, stands for."""
-    parts = (legacy if isinstance(legacy, str) else f"{legacy.__module__}.{legacy.__name__}").split(".")
-    element = torch.get_default_dtype() if parts[-1] == "Tensor" else getattr(torch, parts[-1]).dtype
-    return parts[1] if parts[1] in ACCELERATORS else HOST, element
 
 
 @_register(_handlers, _Base.numpy)
@@ -212,23 +211,35 @@ def _numpy(real: Any, tensor: Tensor, force: bool = False) -> Any:
 
 @_register(_handlers, _Base.pin_memory)
 def _pin_memory(_: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor if facts(tensor).pinned else _pin(tensor, tensor.clone())
+
+
+def _pin(tensor: Tensor, pinned: Tensor) -> Tensor:
     if device_of(tensor) != HOST:
         violations.refuse("needs-cpu", "only a CPU tensor can be pinned", "keep the data on the CPU, or do not pin it")
-    pinned = tensor.clone()
     facts(pinned).pinned = True
     return pinned
 
 
+@_register(_handlers, _Base.apply_, _Base.map_, _Base.map2_)
+def _apply(real: Any, tensor: Tensor, *args: Any) -> Tensor:
+    if device_of(tensor) != HOST:
+        detail = f"`{real.__name__}` works only on the CPU"
+        violations.refuse("needs-cpu", detail, "call `.cpu()` first, or write it with tensor operations")
+    return real(tensor, *args)
+
+
 @_register(_handlers, torch.as_tensor, torch.asarray)
 def _as_tensor(real: Any, data: Any, dtype: Any = None, device: Any = None, **kwargs: Any) -> Tensor:
-    asked = compat.default_device() if device is None else device
+    asked = machine.default_device() if device is None else device
     destination = HOST if asked is None else machine.tag_for(asked)
     if destination is None:
         return real(data, dtype=dtype, device=device, **kwargs)
     tensor = moves.run(real, (data,), {"dtype": dtype, "device": HOST, **kwargs})
     if not isinstance(data, Tensor):
         place(tensor, HOST)
-    return tensor if isinstance(data, Tensor) and device is None else move(tensor, destination)
+    stays = isinstance(data, Tensor) and device is None and compat.default_device() is None
+    return tensor if stays else move(tensor, destination)
 
 
 @_register(_handlers, _Base.new, _Base.new_tensor)
@@ -241,6 +252,7 @@ def _new(real: Any, tensor: Tensor, *args: Any, device: Any = None, **kwargs: An
 
 @_register(_handlers, compat.pad_packed)
 def _pad_packed(real: Any, data: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    recurrent.check_batch_sizes(args[0])
     padded, lengths = moves.run(real, (data, *args), {})
     place(padded, device_of(data))
     place(lengths, HOST)
@@ -248,10 +260,11 @@ def _pad_packed(real: Any, data: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 
 @_register(_handlers, torch.tensor_split, _Base.tensor_split)
-def _tensor_split(real: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if args and isinstance(args[0], Tensor) and device_of(args[0]) != HOST:
-        violations.refuse("needs-cpu", "the split points must be on the CPU", "pass them with `.cpu()`", args[0])
-    return moves.run(real, (tensor, *args), kwargs)
+def _tensor_split(real: Any, *args: Any, **kwargs: Any) -> Any:
+    points = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
+    if isinstance(points, Tensor) and device_of(points) != HOST:
+        violations.refuse("needs-cpu", "the split points must be on the CPU", "pass them with `.cpu()`", points)
+    return moves.run(real, args, kwargs)
 
 
 @_register(_handlers, torch.ctc_loss)

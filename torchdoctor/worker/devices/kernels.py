@@ -11,8 +11,16 @@ _COMMENT = re.compile(r"#.*")
 _DISPATCH = re.compile(r"^  dispatch: *\n((?:    .*\n| *\n)+)", re.MULTILINE)
 _DELEGATE = re.compile(r"structured_delegate: *(\S+)")
 # `mps/MPSFallback.mm` registers these by hand, so the file does not list them.
-_MPS_FALLBACKS = {"embedding_renorm_", "linalg_svd", "_linalg_svd", "col2im", "_slow_conv2d_forward"}
-_MPS_FALLBACKS |= {"upsample_nearest3d"}
+_MPS_FALLBACKS = {"embedding_renorm_", "linalg_svd", "_linalg_svd", "col2im", "upsample_nearest3d"}
+# What composites choose because the tensors are really on the CPU. On the device they choose something else.
+_CHOSEN_FOR_CPU = re.compile(r"mkldnn|_for_cpu|slow_conv|nnpack|^_empty_\w+_quantized")
+# Composites that only make an output and pass it to this operator.
+_IMPLEMENTED_BY = {
+    "frexp.Tensor": "frexp.Tensor_out",
+    "linalg_lstsq": "linalg_lstsq.out",
+    "logspace": "logspace.out",
+    "put": "put_",
+}
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,9 @@ def kernels_of(overload: str) -> Kernels:
     return Kernels(frozenset(backends), "CUDA" in backends and "device_check: NoCheck" not in entry)
 
 
-@functools.cache
-def is_missing_on_mps(overload: str) -> bool:
-    backends = kernels_of(overload).backends
-    served = "MPS" in backends or any(backend.startswith("Composite") for backend in backends)
-    return {"CPU", "CUDA"} <= backends and not served and overload.partition(".")[0] not in _MPS_FALLBACKS
+def is_missing(overload: str, kind: str) -> bool:
+    """Whether the CPU has a kernel and this kind of accelerator has none."""
+    backends, name = kernels_of(_IMPLEMENTED_BY.get(overload, overload)).backends, overload.partition(".")[0]
+    if "CPU" not in backends or any(backend.startswith((kind.upper(), "Composite")) for backend in backends):
+        return False
+    return not _CHOSEN_FOR_CPU.search(name) and not (kind == "mps" and name in _MPS_FALLBACKS)

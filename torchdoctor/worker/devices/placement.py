@@ -1,12 +1,11 @@
-"""Which mixtures of devices an operator accepts, and what a device refuses. Paths are under `aten/src/ATen`."""
+"""Which mixtures of devices an operator accepts. Paths are under `aten/src/ATen`."""
 
-import os
 from typing import NamedTuple
 
 import torch
 
-from torchdoctor.worker.devices import kernels, violations
-from torchdoctor.worker.devices.machine import ADRIFT, HOST, is_accelerator
+from torchdoctor.worker.devices import kernels
+from torchdoctor.worker.devices.machine import ADRIFT, HOST
 from torchdoctor.worker.tracing.events import Op
 
 
@@ -16,67 +15,65 @@ class Placed(NamedTuple):
     device: str
 
 
+# These copy, move or ignore their other operands.
 CROSSES_DEVICES = {
     *("copy_", "copy", "_to_copy", "_foreach_copy_", "fill_", "fill", "set_", "resize_as_", "bernoulli_"),
+    *("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter", "_pack_padded_sequence"),
     *("is_same_size", "is_set_to", "_has_same_storage_numel", "_new_zeros_with_same_feature_meta", "record_stream"),
-    "_pack_padded_sequence",
+    *("linspace", "logspace"),
 }
-READS_BY_INDEX = {"index", "_unsafe_index"}
+_READS_BY_INDEX = {"index", "_unsafe_index"}
 _WRITES_BY_INDEX = {"index_put_", "index_put", "_index_put_impl_", "_unsafe_index_put"}
-_STRICT_INSIDE = {"stack", "embedding", "convolution", "_convolution"}  # composites over an operator that checks
-_NEVER_SCALAR = {
-    "masked_fill": {"mask"},
-    "masked_fill_": {"mask"},
-    "addcmul": {"self", "tensor1"},
-    "addcmul_": {"tensor1"},
+FOLLOWS_FIRST = CROSSES_DEVICES | _READS_BY_INDEX | _WRITES_BY_INDEX
+_CHECKS_BY_HAND = {"cat", "stack", "block_diag", "convolution", "_convolution", "put", "put_", "take"}
+# Composites over an operator with the generated check.
+_CHECKS_INSIDE = {"embedding", "complex", "polar", "masked_scatter"}
+# TensorIterator lets a CPU scalar through only where the operator opts in, and then its kernel must expect one.
+_SCALAR_ONLY_AS = {
+    **dict.fromkeys(("addcmul", "addcmul_"), ("tensor2",)),
+    **dict.fromkeys(("lerp", "lerp_"), ("weight",)),
+    **dict.fromkeys(("masked_fill", "masked_fill_", "index_fill", "index_fill_"), ()),
+    **dict.fromkeys(("addcdiv", "addcdiv_", "mse_loss", "smooth_l1_loss", "binary_cross_entropy"), ()),
 }
-_MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
 
 
 def misplaced(op: Op, operands: list[Placed], device: str) -> list[Placed]:
     """The operands that the hardware would reject, when the result goes to `device`."""
     name, first = op.info.name, operands[0]
-    if name in CROSSES_DEVICES:
+    if name in CROSSES_DEVICES or op.info.namespace not in ("aten", "torchvision"):
         return []
-    if name in READS_BY_INDEX:  # `native/TensorAdvancedIndexing.cpp`: indices on the CPU or the tensor's device
+    if name in _READS_BY_INDEX:  # `native/TensorAdvancedIndexing.cpp`: indices on the CPU or the tensor's device
         wrong = [index for index in operands[1:] if index.device not in (HOST, ADRIFT, first.device)]
         return [] if first.device == ADRIFT or not wrong else [first] if first.device == HOST else wrong
     if name in _WRITES_BY_INDEX:  # indices are moved, and so is a single value
         values = operands[-1]
-        if first.device == ADRIFT or values.device in (ADRIFT, first.device) or not values.tensor.dim():
+        if first.device == ADRIFT or values.device in (ADRIFT, first.device) or _is_single_value(op, operands):
             return []
         return [first if first.device == HOST else values]
-    # The generated check takes no exception for scalars (`core/op_registration/adaption.h`). TensorIterator does.
-    strict = not op.info.is_foreach and (name in _STRICT_INSIDE or kernels.kernels_of(op.info.overload).checks_devices)
-    no_scalars = op.info.written | _NEVER_SCALAR.get(name, set())
-    return [
-        operand
-        for operand in operands
-        if operand.device not in (device, ADRIFT)
-        and (strict or operand.device != HOST or operand.tensor.dim() or operand.name in no_scalars)
-    ]
+    return [o for o in operands if o.device not in (device, ADRIFT) and not _passes_as_scalar(op, o, device)]
 
 
-def check_support(op: Op, operands: list[Placed], device: str) -> None:
+def _is_single_value(op: Op, operands: list[Placed]) -> bool:
+    target, *indices, values = operands
+    if not values.tensor.dim():
+        return True
+    # `canDispatchToMaskedFill`, in `native/TensorAdvancedIndexingUtils.h`
+    masks = [index for index in indices if index.tensor.dtype is torch.bool and index.device == target.device]
+    fills = len(masks) == len(indices) == 1 and not op.argument("accumulate")
+    return fills and values.device == HOST and values.tensor.numel() == 1
+
+
+def _passes_as_scalar(op: Op, operand: Placed, device: str) -> bool:
     name = op.info.name
-    if name == "_pack_padded_sequence" and is_accelerator(operands[1].device):
-        violations.refuse("needs-cpu", "the lengths must be on the CPU", "pass `lengths.cpu()`", operands[1].tensor)
-    if device.startswith("cuda"):
-        if name in _MATRIX_PRODUCTS and not (op.args[0].is_floating_point() or op.args[0].is_complex()):
-            violations.refuse("unsupported", "CUDA cannot multiply integer matrices", "convert with `.float()` first")
-    elif device.startswith("mps"):
-        if kernels.is_missing_on_mps(op.info.overload) and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") != "1":
-            remedy = "set PYTORCH_ENABLE_MPS_FALLBACK=1, or move this one operation to the CPU"
-            violations.refuse("missing-kernel", f"`aten::{name}` has no MPS kernel", remedy)
-        elif name == "_adaptive_avg_pool2d":
-            _check_adaptive_sizes(tuple(op.args[0].shape[-2:]), tuple(op.args[1]))
-
-
-def _check_adaptive_sizes(given: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    """`native/mps/operations/AdaptivePooling.mm`: both sides shrink, or both grow, by whole factors."""
-    pairs = list(zip(given, wanted, strict=True))
-    if 0 in (*given, *wanted) or all(a % b == 0 for a, b in pairs) or all(b % a == 0 for a, b in pairs):
-        return
-    sizes = " to ".join("×".join(map(str, size)) for size in (given, wanted))
-    remedy = "choose an output size that divides the input's, or resize the input"
-    violations.refuse("missing-kernel", f"adaptive pooling from {sizes} needs sizes that divide, on mps", remedy)
+    if operand.tensor.dim() or operand.name in op.info.written or name in _CHECKS_BY_HAND:
+        return False
+    if name == "where" or operand.name == "value":  # `native/TensorCompare.cpp` moves scalars; fills read theirs
+        return True
+    if operand.device != HOST:
+        return False
+    if op.info.is_foreach or not device.startswith("cuda"):  # the check below is not generated for mps
+        return operand.name != "mask"
+    if name in _SCALAR_ONLY_AS:
+        return operand.name in _SCALAR_ONLY_AS[name]
+    # The generated check makes no exception for scalars (`core/op_registration/adaption.h`).
+    return name not in _CHECKS_INSIDE and not kernels.kernels_of(op.info.overload).checks_devices

@@ -1,73 +1,97 @@
 """The simulator beneath autograd: carry tags from each operator's inputs to its outputs, and apply the rules."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices import placement, violations
-from torchdoctor.worker.devices.machine import ADRIFT, HOST, is_accelerator, machine, place, prevailing
+from torchdoctor.worker.devices import halves, limits, placement, support, violations
+from torchdoctor.worker.devices.machine import ADRIFT, HOST, is_accelerator, machine, place, prevailing, release
 from torchdoctor.worker.devices.placement import Placed
 from torchdoctor.worker.tracing.events import Op
-from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import tracer
 
-MAX_GENERATIONS = 32
 _SHARE_MEMORY = (torch.as_tensor, torch.asarray)
-_NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16|Long|Int)'")
+Kernel = Callable[[Op], Any]
 
 
 def install() -> None:
     beneath = tracer.kernel
     tracer.kernel = lambda op: _run(op, beneath)
+    ledger.on_free.append(release)
 
 
-def _run(op: Op, kernel: Callable[[Op], Any]) -> Any:
-    operands = [Placed(name, tensor, facts(tensor).device) for name, tensor in op.inputs]
-    if op.info.name == "lift_fresh":
-        if machine.thread.call is not None and machine.thread.call not in _SHARE_MEMORY:
-            place(op.args[0], ADRIFT)
-        return kernel(op)
-    mixed = any(operand.device != operands[0].device for operand in operands)
-    if mixed and op.info.is_foreach:
-        return _run_each(op, kernel)
-    device = _result_device(op, operands, mixed)
-    _check_generator(op, device)
-    placement.check_support(op, operands, device)
-    result = _compute(op, kernel) if is_accelerator(device) else kernel(op)
+def _run(op: Op, kernel: Kernel) -> Any:
+    """Every operator comes through here, and nearly always with all its tensors on one device."""
+    info, thread = op.info, machine.thread
+    if info.name == "lift_fresh":
+        return _run_lift(op, kernel)
+    tags = [facts(tensor).device for _, tensor in op.inputs]
+    if not tags:
+        device = ADRIFT if thread.call is not None or compat.in_backward() else machine.default_type_device or HOST
+    elif tags.count(device := tags[0]) < len(tags):
+        if info.is_foreach:
+            return _run_each(op, kernel)
+        device = _settle(op, [Placed(*given, tag) for given, tag in zip(op.inputs, tags, strict=True)])
+    bound_for = thread.destination or device
+    if "generator" in info.arguments and (generator := op.argument("generator")) is not None and bound_for != ADRIFT:
+        support.check_generator(generator, bound_for)
+    if is_accelerator(device) or (device == ADRIFT and is_accelerator(bound_for)):
+        result = _run_on_accelerator(op, kernel)
+    else:
+        result = kernel(op)
     if device != ADRIFT:
-        machine.thread.last = device
-        if mixed and op.info.name not in placement.CROSSES_DEVICES:
-            for operand in operands:
-                if operand.device == ADRIFT and operand.name in op.info.written:
-                    place(operand.tensor, device)
+        thread.last = device
     outputs = op.fresh(result)
-    if op.info.name == "_pack_padded_sequence":
+    if info.name == "_pack_padded_sequence":
         outputs = outputs[:1]  # the batch sizes stay on the CPU
-    for tensor in outputs:
-        if device == HOST:
-            _note_parent(tensor, operands)
-        else:
+    if device == HOST:
+        violations.note_parent(op, outputs)
+    else:
+        # A copy to another device never counts against the memory of the one that it leaves.
+        device = bound_for if info.name == "_to_copy" else device
+        for tensor in outputs:
             place(tensor, device)
     return result
 
 
-def _result_device(op: Op, operands: list[Placed], mixed: bool) -> str:
-    for_python = machine.thread.call is not None
-    if not operands:
-        return ADRIFT if for_python or compat.in_backward() else HOST
-    if not mixed:
-        return operands[0].device
-    device = prevailing(operand.device for operand in operands)
+def _run_on_accelerator(op: Op, kernel: Kernel) -> Any:
+    support.check_process()
+    if op.info.namespace != "aten":
+        return limits.run_extension(op, kernel)
+    for check in support.checks_for(op.info.overload, machine.kind):
+        check(op)
+    return halves.compute(op, kernel)
+
+
+def _run_lift(op: Op, kernel: Kernel) -> Any:
+    """A tensor has just been made from Python's or NumPy's data."""
+    call, tensor = machine.thread.call, op.args[0]
+    if call is not None and call not in _SHARE_MEMORY:
+        place(tensor, ADRIFT)
+    elif call is None and machine.default_type_device and compat.storage_of(tensor).resizable():  # not `from_numpy`
+        place(tensor, machine.default_type_device)
+    return kernel(op)
+
+
+def _settle(op: Op, operands: list[Placed]) -> str:
+    """Where the result of an operator on several devices goes."""
+    device, first = prevailing(operand.device for operand in operands), operands[0]
     # Built-in backward formulas move what they need themselves, so they propagate and are never judged.
-    if for_python and device != HOST:
+    if machine.thread.call is not None and device != HOST:
         _judge(op, operands, device)
-    if op.info.name in placement.READS_BY_INDEX and operands[0].device != ADRIFT:
-        return operands[0].device
+    if op.info.name == "_pack_padded_sequence":
+        support.check_lengths(op)
+    if op.info.name in placement.FOLLOWS_FIRST and first.device != ADRIFT:
+        return first.device
     if device == HOST and all(operand.device == ADRIFT or not operand.tensor.dim() for operand in operands):
         return ADRIFT  # a CPU scalar decides nothing
+    if op.info.name not in placement.CROSSES_DEVICES:
+        for operand in operands:
+            if operand.device == ADRIFT and operand.name in op.info.written:
+                place(operand.tensor, device)
     return device
 
 
@@ -76,12 +100,12 @@ def _judge(op: Op, operands: list[Placed], device: str) -> None:
         violations.mismatch([operand[:2] for operand in operands], stray[:2])
 
 
-def _run_each(op: Op, kernel: Callable[[Op], Any]) -> Any:
+def _run_each(op: Op, kernel: Kernel) -> Any:
     """A foreach operator pairs its lists up, item by item."""
     named = zip(op.info.arguments, op.args, strict=False)
     lists = [(name, v) for name, v in named if isinstance(v, list) and v and isinstance(v[0], torch.Tensor)]
     devices = []
-    for position in range(len(lists[0][1])):
+    for position in range(min(len(items) for _, items in lists)):
         row = [Placed(name, items[position], facts(items[position]).device) for name, items in lists]
         devices.append(prevailing(operand.device for operand in row))
         if machine.thread.call is not None and is_accelerator(devices[-1]):
@@ -90,40 +114,3 @@ def _run_each(op: Op, kernel: Callable[[Op], Any]) -> Any:
     for tensor, device in zip(op.fresh(result), devices, strict=False):
         place(tensor, device)
     return result
-
-
-def _check_generator(op: Op, device: str) -> None:
-    if "generator" not in op.info.arguments or (generator := op.argument("generator")) is None:
-        return
-    device = machine.thread.destination if device == ADRIFT and machine.thread.destination else device
-    its_own = machine.generators.get(compat.generator_key(generator), HOST)
-    if device != ADRIFT and its_own.partition(":")[0] != device.partition(":")[0]:
-        detail = f"the generator is on {its_own} and the tensor on {device}"
-        violations.refuse("unsupported", detail, "make it with `torch.Generator(device)`")
-
-
-def _compute(op: Op, kernel: Callable[[Op], Any]) -> Any:
-    """The CPU lacks some kernels that accelerators have: those run in float32."""
-    try:
-        return kernel(op)
-    except RuntimeError as error:
-        lacking = _NO_CPU_KERNEL.search(str(error))
-        if not lacking or op.info.written or (lacking[1] in ("Long", "Int") and op.info.name != "histc"):
-            raise
-    narrow = getattr(torch, lacking[1].lower())
-
-    def cast(old: torch.dtype, new: torch.dtype) -> Callable[[Any], Any]:
-        return lambda value: value.to(new) if isinstance(value, torch.Tensor) and value.dtype == old else value
-
-    widened = compat.tree_map(cast(narrow, torch.float32), op.args)
-    return compat.tree_map(cast(torch.float32, narrow), op.operator(*widened, **op.kwargs))
-
-
-def _note_parent(tensor: torch.Tensor, operands: list[Placed]) -> None:
-    """Remember the oldest CPU tensor that this came from, to trace a stray back to its cause."""
-    sources = [facts(operand.tensor) for operand in operands if operand.tensor.dim()]
-    if sources and (child := facts(tensor)) not in sources:
-        parent = min(sources, key=lambda known: known.number)
-        if parent.generation >= MAX_GENERATIONS and parent.parent:  # a running total would chain for ever
-            parent = parent.parent
-        child.parent, child.generation = parent, parent.generation + 1

@@ -1,11 +1,13 @@
-"""On a real device, the CPU included, make every accelerator that the code names mean that device."""
+"""Real devices, the CPU included."""
 
+import os
+import tempfile
 from typing import Any
 
 import torch
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices.calls import legacy_type
+from torchdoctor.worker.devices import complaints, legacy
 from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, machine
 from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.tracer import tracer
@@ -13,7 +15,16 @@ from torchdoctor.worker.tracing.tracer import tracer
 _Base = compat.TensorBase
 
 
-def install() -> None:
+def watch_accelerator() -> None:
+    tracer.add(complaints.Complaints())
+    # The engine's own thread for the device would know nothing of the calls and modules that are running.
+    torch.autograd.set_multithreading_enabled(False)
+    for variable in "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR":  # compilers may write nowhere else
+        os.environ[variable] = os.path.join(tempfile.gettempdir(), variable.lower())
+
+
+def retarget() -> None:
+    """Make every accelerator that the code names mean this device."""
     tracer.place = _place
     tracer.answers[compat.parse_to] = lambda real, *args, **kwargs: real(*_first_retargeted(args), **_keyword(kwargs))
     tracer.answers[torch.device] = lambda real, *a, **k: (
@@ -22,17 +33,22 @@ def install() -> None:
 
 
 def _place(call: Call) -> Any:
-    function, args = call.function, call.args
+    function, args, kwargs = call.function, call.args, call.kwargs
     if function is _Base.cuda:
         return args[0].to(machine.kind)
-    if function is _Base.pin_memory and machine.kind == HOST:
-        return args[0].clone()
+    if machine.kind == HOST:
+        if function is _Base.pin_memory:
+            return args[0].clone()
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
     if function is _Base.to:
         args = (args[0], *_first_retargeted(args[1:]))
     elif function is _Base.type and len(args) > 1 and not isinstance(args[1], torch.dtype | None):
-        device, dtype = legacy_type(args[1])
+        device, dtype = legacy.parse_type(args[1])
         return args[0].to(_retargeted(device), dtype)
-    return function(*args, **_keyword(call.kwargs))
+    elif (default := machine.default_device()) and function in compat.device_constructors():
+        kwargs = kwargs if kwargs.get("device") is not None else {**kwargs, "device": default}
+    return function(*args, **_keyword(kwargs))
 
 
 def _retargeted(device: Any) -> Any:

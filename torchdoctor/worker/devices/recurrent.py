@@ -11,7 +11,7 @@ from torchdoctor.worker.devices import moves, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, prevailing
 from torchdoctor.worker.tracing.events import Op, Origin, tensors_in
 from torchdoctor.worker.tracing.storages import Facts, facts
-from torchdoctor.worker.tracing.tracer import Observer
+from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 FUNCTIONS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
@@ -21,6 +21,11 @@ class _Outputs(Observer):
 
     def __init__(self) -> None:
         self.first_write: weakref.WeakKeyDictionary[Facts, Origin | None] = weakref.WeakKeyDictionary()
+
+    def watch(self, output: torch.Tensor) -> None:
+        self.first_write[facts(output)] = None
+        if self.ran not in tracer.listeners["ran"]:  # most models have no RNN, and need not pay for this
+            tracer.add(self)
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         if op.info.written and self.first_write:
@@ -40,7 +45,7 @@ class CudnnNode(torch.autograd.Function):
         copies = tuple(result.clone() for result in results)
         context.training, context.origin = training, origin
         context.output, context.version = copies[0].detach(), compat.version(copies[0])
-        outputs.first_write[facts(copies[0])] = None
+        outputs.watch(copies[0])
         return copies
 
     @staticmethod
@@ -59,14 +64,15 @@ class CudnnNode(torch.autograd.Function):
 def run(real: Any, *args: Any) -> Any:
     packed = not isinstance(args[3], bool)
     state, weights = tensors_in(args[1 + packed : 2 + packed]), tensors_in(args[2 + packed : 3 + packed])
-    named = [("input", args[0]), *(("state", part) for part in state), ("weight", weights[0])]
+    odd_weight = next((weight for weight in weights if device_of(weight) != device_of(args[0])), weights[0])
+    named = [("input", args[0]), *(("state", part) for part in state), ("weight", odd_weight)]
     device = prevailing(device_of(tensor) for _, tensor in named)
     for stray in named:  # `native/RNN.h`
         # A state that the layer made for itself only follows its input.
         if device_of(stray[1]) != device and facts(stray[1]).origin is not violations.current_origin():
             violations.mismatch(named, stray)
-    if packed and device_of(args[1]) != HOST:
-        violations.refuse("needs-cpu", "`batch_sizes` must be on the CPU", "move only the sequence's data", args[1])
+    if packed:
+        check_batch_sizes(args[1])
     on_cudnn = device.startswith("cuda") and torch.backends.cudnn.enabled
     if on_cudnn and torch.is_autocast_enabled("cuda"):  # `cudnn/AutocastRNN.cpp`: always to float16
         args = compat.tree_map(_to_half, args)
@@ -74,6 +80,11 @@ def run(real: Any, *args: Any) -> Any:
     if on_cudnn and results[0].requires_grad:
         return CudnnNode.apply(args[6 + packed], violations.current_origin(), *results)
     return results
+
+
+def check_batch_sizes(sizes: torch.Tensor) -> None:
+    if device_of(sizes) != HOST:
+        violations.refuse("needs-cpu", "`batch_sizes` must be on the CPU", "move only the sequence's data", sizes)
 
 
 def _to_half(value: Any) -> Any:

@@ -9,10 +9,11 @@ from torchdoctor.records.common import Operation
 from torchdoctor.records.device import Mismatch, Refusal, RefusalKind
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.tracing import holdings, sites
-from torchdoctor.worker.tracing.events import Origin, describe
+from torchdoctor.worker.tracing.events import Op, Origin, describe
 from torchdoctor.worker.tracing.storages import Facts, facts, operand
 from torchdoctor.worker.tracing.tracer import tracer
 
+MAX_GENERATIONS = 32
 _reported: set[Any] = set()
 
 
@@ -44,6 +45,19 @@ def mismatch(operands: Sequence[tuple[str, torch.Tensor]], stray: tuple[str, tor
     described = tuple(operand(tensor, name) for name, tensor in operands[:6])
     holder = holders[held] if held else None
     channel.send(Mismatch(origin.describe(), described, operand(stray[1], stray[0]), source, holder))
+
+
+def note_parent(op: Op, outputs: list[torch.Tensor]) -> None:
+    """Remember the oldest CPU tensor that these came from, to trace a stray back to its cause."""
+    sources = [facts(tensor) for _, tensor in op.inputs if tensor.dim()] if outputs else ()
+    if not sources:
+        return
+    parent = min(sources, key=lambda known: known.number)
+    if parent.generation >= MAX_GENERATIONS and parent.parent:  # a running total would chain for ever
+        parent = parent.parent
+    for child in map(facts, outputs):
+        if child not in sources:
+            child.parent, child.generation = parent, parent.generation + 1
 
 
 def ancestry(known: Facts | None) -> Iterator[Facts]:

@@ -15,6 +15,7 @@ from torchdoctor.records.crash import Raised
 from torchdoctor.source import mentions, reading
 from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import compat
+from torchdoctor.worker.devices import limits
 from torchdoctor.worker.guards.network import NetworkBlocked
 from torchdoctor.worker.loading.demands import Demand, demands_of
 from torchdoctor.worker.loading.search import Outcome
@@ -53,13 +54,15 @@ def summary(error: BaseException) -> str:
         return text_of(error)
     places = sites.raised_at(error)
     where = f" at {reading.file_and_line(places[0].code.co_filename, places[0].line)}" if places else ""
+    if reason := limits.reason_for(error):
+        return f"{reason} ({where.strip()})" if where else reason
     return f"{type(error).__name__}{where}: {text_of(error)}".rstrip(": ")
 
 
 def is_of_the_machine(error: BaseException | None) -> bool:
     """A missing package, file or network says nothing about the model."""
     while error:
-        if isinstance(error, (*_OF_THE_MACHINE, NetworkBlocked)):
+        if isinstance(error, (*_OF_THE_MACHINE, NetworkBlocked)) or limits.reason_for(error):
             return True
         error = error.__cause__
     return False

@@ -13,6 +13,7 @@ from torchdoctor.records.progress import Given, Remark, Source
 from torchdoctor.source import reading
 from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
+from torchdoctor.worker.devices import limits
 from torchdoctor.worker.loading import arguments, examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
 from torchdoctor.worker.loading.inputs import Inputs
@@ -28,9 +29,10 @@ SMALL_BATCH, LARGE_BATCH = 4, 8
 class Unchecked(Exception):
     """The model could not be run, and that may be no fault of its own. `model` is there if it could be built."""
 
-    def __init__(self, reason: str, model: nn.Module | None = None) -> None:
+    def __init__(self, reason: str, model: nn.Module | None = None, cause: BaseException | None = None) -> None:
         super().__init__(reason)
         self.model = model
+        self.needs_gpu = cause is not None and limits.reason_for(cause) is not None
 
 
 class Broken(Exception):
@@ -160,7 +162,7 @@ class Resolver:
             return None
         self._report(given)
         if failures.is_of_the_machine(cause) or cause is not trial.error:
-            raise Unchecked(f"forward could not run: {failures.summary(cause)}", model)
+            raise Unchecked(f"forward could not run: {failures.summary(cause)}", model, cause)
         if given[-1].source == "flag" and not sites.raised_at(cause) and len(failed_modules(cause)) < 2:
             raise Unchecked(f"`--input` does not fit forward: {failures.summary(cause)}", model)
         raise Broken(cause, "forward", model)
@@ -184,7 +186,7 @@ class Resolver:
         if not failures.is_of_the_machine(cause):
             self._suggest(self._givens[0], nearest.specs)
         if failures.is_of_the_machine(cause):
-            return Unchecked(f"forward could not run: {failures.summary(cause)}", self._model)
+            return Unchecked(f"forward could not run: {failures.summary(cause)}", self._model, cause)
         return Unchecked(f"no guess got through forward; the nearest raised {failures.summary(cause)}", self._model)
 
     def _suggest(self, givens: tuple[Given, ...], inputs: tuple[str, ...]) -> None:

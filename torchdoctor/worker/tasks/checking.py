@@ -100,7 +100,7 @@ def _resolve(job: Job) -> Subject | None:
         if isinstance(failure, Broken):
             channel.send(failures.describe(failure.error, failure.during))
         else:
-            channel.send(Gap(str(failure), total=True))
+            channel.send(Gap(str(failure), total=not failure.needs_gpu))
     return None
 
 

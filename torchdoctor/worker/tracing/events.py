@@ -77,6 +77,7 @@ class Call:
 
 @dataclass(frozen=True)
 class OperatorInfo:
+    namespace: str
     name: str
     overload: str  # as native_functions.yaml spells it
     arguments: tuple[str, ...]
@@ -92,8 +93,9 @@ class OperatorInfo:
 @functools.cache
 def info_of(operator: Any) -> OperatorInfo:
     schema = compat.schema(operator)
-    name = schema.name.partition("::")[2]
+    namespace, _, name = schema.name.partition("::")
     return OperatorInfo(
+        namespace=namespace,
         name=name,
         overload=f"{name}.{schema.overload_name}" if schema.overload_name else name,
         arguments=tuple(argument.name for argument in schema.arguments),

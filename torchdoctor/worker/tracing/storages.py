@@ -17,6 +17,7 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.tracing.events import Origin, describe
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 _numbers = itertools.count(1)
 
 
@@ -26,7 +27,8 @@ class Facts:
     number: int
     size = 0
     origin: Origin | None = None  # the last call that wrote it
-    device = "cpu"  # devices: the pretend device
+    device = "cpu"  # devices: the pretend device, or the real one
+    counted = 0  # devices: what it adds to that device's memory
     pinned = False
     left_behind = False  # devices: a gradient whose owner has moved without it
     parent: "Facts | None" = None  # devices: the CPU tensor that this one was computed from
@@ -51,8 +53,10 @@ class Ledger:
         known = storage._torchdoctor = Facts()
         known.number = number = next(_numbers)
         self._live[number] = known, weakref.ref(storage, lambda _: self._free(number))
-        if isinstance(storage, torch.UntypedStorage) and storage.device.type != "meta":
+        if isinstance(storage, torch.UntypedStorage) and (device := compat.storage_device(storage)) != _META:
             self.resize(known, storage.nbytes())
+            if device != _CPU:
+                known.device = str(device)
         return known
 
     def resize(self, known: Facts, size: int) -> None:
@@ -86,7 +90,8 @@ def storage_facts(storage: Any) -> Facts:
 
 
 def facts(tensor: torch.Tensor) -> Facts:
-    return storage_facts(compat.storage_of(tensor))
+    storage = compat.storage_of(tensor)
+    return getattr(storage, "_torchdoctor", None) or ledger.enter(storage)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

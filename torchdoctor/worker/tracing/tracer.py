@@ -37,6 +37,7 @@ class Observer:
 
     def calling(self, call: Call) -> None: ...
     def called(self, call: Call, result: Any) -> None: ...
+    def failed(self, call: Call, error: Exception) -> None: ...
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         """`outputs` are the tensors that the operator made or wrote."""
 
@@ -58,14 +59,15 @@ class _Running(threading.local):
 
 
 class Tracer:
-    """One for the process. The layers above plug in through `answers`, `handled`, `place` and `kernel`."""
+    """One for the process. The layers above plug in through `place`, `kernel` and the tables here."""
 
     def __init__(self) -> None:
         self.running = _Running()
         self.answers: dict[Any, Callable[..., Any]] = {}  # calls that are answered with no observer told
         self.handled: set[Any] = set()  # Python functions that `place` wants whole
+        self.afterwards: dict[Any, Callable[[Call, Any], None]] = {}  # Python functions whose result needs mending
         self.place: Callable[[Call], Any] = lambda call: call.function(*call.args, **call.kwargs)
-        self.kernel: Callable[[Op], Any] = Op.run
+        self.kernel: Callable[[Op], Any] = lambda op: op.run()
         self.on_thread_start: list[Callable[[], None]] = []
         self._observers: list[Observer] = []
         self.listeners: dict[str, list[Any]] = {event: [] for event in _EVENTS}
@@ -152,11 +154,20 @@ class _Calls(torch.overrides.TorchFunctionMode):
         call = Call(function, name, args, kwargs, outer or tracer.origin_here(name), outer is None)
         running.origin = None if function in BACKWARDS else call.origin
         try:
-            tracer.tell("calling", call)
-            result = self._enter(call, kinds) if self._can_enter(function, kinds) else tracer.place(call)
-            tracer.tell("called", call, result)
+            if tracer.listeners["calling"]:
+                tracer.tell("calling", call)
+            if type(function) is not types.FunctionType:
+                result = tracer.place(call)
+            else:
+                result = self._enter(call, kinds) if self._can_enter(function, kinds) else tracer.place(call)
+                if mend := tracer.afterwards.get(function):
+                    with compat.functions_off():
+                        mend(call, result)
+            if tracer.listeners["called"]:
+                tracer.tell("called", call, result)
         except Exception as error:
             vars(error).setdefault(_FAILED_CALLS, []).append(call)
+            tracer.tell("failed", call, error)
             raise
         finally:
             running.origin = outer
@@ -164,7 +175,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
 
     @staticmethod
     def _can_enter(function: Any, kinds: Any) -> bool:
-        if type(function) is not types.FunctionType or function in tracer.handled:
+        if function in tracer.handled:
             return False
         if function not in BACKWARDS and any(kind is not _Tensor for kind in kinds):
             return False  # a subclass has its own say

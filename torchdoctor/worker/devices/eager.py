@@ -1,0 +1,89 @@
+"""`torch.compile` and TorchScript run eagerly: compiled code would hide its operations, and their lines."""
+
+import copy
+import functools
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.progress import Remark
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.devices.machine import HOST, machine
+from torchdoctor.worker.tracing import sites
+
+_saved: dict[Any, nn.Module] = {}
+
+
+def install() -> None:
+    compat.disable_torchscript()
+    _replace_compile()
+    _replace_torchscript()
+
+
+def _say(compiler: str, subject: Any) -> None:
+    """Libraries compile helpers of their own as they are imported, which is of no interest."""
+    if isinstance(subject, nn.Module) or sites.is_users(
+        getattr(getattr(subject, "__code__", None), "co_filename", "<")
+    ):
+        channel.send(Remark(f"{compiler} was left out and the code ran eagerly: whether it compiles was not checked"))
+
+
+def _replace_compile() -> None:
+    real = torch.compile
+
+    def compile_nothing(model: Any = None, **_: Any) -> Any:
+        if model is None:
+            return compile_nothing
+        _say("`torch.compile`", model)
+        if machine.retarget or not isinstance(model, nn.Module):
+            return model
+        # A script may count on the wrapper: on `_orig_mod`, and on the prefix that it gives a checkpoint's keys.
+        torch.compiler.set_stance("force_eager")
+        return real(model, backend="eager")
+
+    torch.compile = compile_nothing
+    nn.Module.compile = lambda self, *args, **kwargs: _say("`torch.compile`", self)
+
+
+def _replace_torchscript() -> None:
+    real_save, real_load = torch.jit.save, torch.jit.load
+
+    def unchanged(subject: Any = None, *args: Any, **kwargs: Any) -> Any:
+        subject = (
+            subject if subject is not None else next(kwargs[key] for key in ("obj", "func", "mod") if key in kwargs)
+        )
+        _say("TorchScript", subject)
+        if isinstance(subject, nn.Module) and not hasattr(subject, "save"):
+            vars(subject)["save"] = functools.partial(_save, subject)
+        return subject
+
+    def save(module: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+        real_save(module, file, *args, **kwargs) if isinstance(module, torch.jit.ScriptModule) else _save(module, file)
+
+    def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _key(file) in _saved:
+            module = copy.deepcopy(_saved[_key(file)])
+        elif machine.kind != HOST and not machine.simulated:
+            return real_load(file, map_location, *args, **kwargs)
+        else:
+            module = real_load(file, HOST, *args, **kwargs)
+            if machine.simulated and sites.is_users(sys._getframe(1).f_code.co_filename):
+                channel.send(Remark("devices were not checked inside the TorchScript module that was loaded"))
+        return module if map_location is None else module.to(map_location)
+
+    for name in "script", "trace", "trace_module", "freeze", "optimize_for_inference":
+        setattr(torch.jit, name, functools.wraps(getattr(torch.jit, name))(functools.partial(unchanged)))
+    torch.jit.save, torch.jit.load = save, load
+
+
+def _save(module: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    """There is no archive to write, so the module is kept for `torch.jit.load`."""
+    _saved[_key(file)] = copy.deepcopy(module)
+    torch.save(module.state_dict() if isinstance(module, nn.Module) else {}, file)
+
+
+def _key(file: Any) -> Any:
+    return os.path.abspath(file) if isinstance(file, str | os.PathLike) else id(file)

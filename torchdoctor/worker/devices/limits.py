@@ -1,0 +1,150 @@
+"""What only a real GPU can run: Triton kernels, CUDA extensions and graphs. These leave a gap, never a finding."""
+
+import importlib.abc
+import importlib.machinery
+import linecache
+import os
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from torchdoctor.records.progress import Gap
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.tracer import failed_calls
+
+_REASON = "_torchdoctor_reason"
+_NEEDS_DRIVER = re.compile(
+    r"(?:site|dist)-packages/(triton|cupy|pycuda|numba/cuda|pynvml|flash_attn|bitsandbytes|torch/cuda(?!/amp)|torch/mps"
+    r"|torch/utils/cpp_extension)\b"
+)
+_NO_DRIVER = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|not linked with support for|CUDA driver")
+_ONLY_THE_CPU_LACKS = re.compile(r"not (implemented|supported) on (the )?CPU|arguments from the 'CPU' backend")
+_DEMANDS_CUDA = re.compile(
+    r"is_cuda|(must|should|expected \w*|needs?|has to)( to)? be (a |on (a |the )?)?(cuda|gpu)", re.I
+)
+_TESTS_FOR_CUDA = re.compile(r"is_cuda|device(\.type)?\s*[!=]=\s*.cuda|cuda\.is_available")
+
+
+class Unsimulated(RuntimeError):
+    """The code has reached something that cannot run here. Its text is the reason."""
+
+
+def stop(what: str) -> NoReturn:
+    """The gap is sent at once, since the code may catch the exception and carry on in another way."""
+    reason = f"{what} needs a real GPU"
+    channel.send(Gap(reason, minor=True))
+    raise Unsimulated(reason)
+
+
+def excuse(error: BaseException, reason: str) -> None:
+    """This exception is to be no finding of its own."""
+    vars(error)[_REASON] = reason
+
+
+def reason_for(error: BaseException) -> str | None:
+    """Why an exception says nothing about the user's code, if that is so."""
+    if isinstance(error, Unsimulated):
+        return str(error)
+    if reason := vars(error).get(_REASON):
+        return str(reason)
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if not frames:
+        return None
+    code, line = frames[-1][0].f_code, frames[-1][1]
+    if isinstance(error, AttributeError) and code.co_filename == compat.__file__:
+        return f"torch {torch.__version__} lacks `{error.name}`"
+    if machine.kind == "cuda" and not machine.simulated:
+        return None
+    text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""
+    if package := _NEEDS_DRIVER.search(code.co_filename.replace(os.sep, "/")):
+        return f"`{code.co_name}`, in {package[1].replace('/', '.')}, needs a real GPU"
+    if _NO_DRIVER.search(text) or (machine.simulated and _ONLY_THE_CPU_LACKS.search(text)):
+        return f"it needs a real GPU: {text.partition('. ')[0].splitlines()[0]}"
+    if failed_calls(error) and not any(type(call.function).__module__ == "torch._ops" for call in failed_calls(error)):
+        return None
+    statement = linecache.getline(code.co_filename, line).strip()
+    checked_in_python = statement.startswith(("assert", "raise"))
+    if checked_in_python and machine.kind == "cuda" and sites.is_users(code.co_filename):
+        return None  # the simulator has answered truly: the tensor is not on cuda
+    guard = statement if statement.startswith("assert") else linecache.getline(code.co_filename, line - 1)
+    if _DEMANDS_CUDA.search(text) or (checked_in_python and _TESTS_FOR_CUDA.search(guard)):
+        return "it takes only CUDA tensors, as Triton kernels and CUDA extensions do"
+    return None
+
+
+def run_extension(op: Op, kernel: Callable[[Op], Any]) -> Any:
+    """An operator that a library has registered runs if it has a kernel for the CPU too."""
+    try:
+        return kernel(op)
+    except NotImplementedError as error:
+        if "'CPU' backend" not in str(error):
+            raise
+    stop(f"the operator `{op.info.namespace}::{op.info.name}`")
+
+
+def install() -> None:
+    """For a process with no real CUDA."""
+    sys.meta_path.insert(0, _PatchOnImport())
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+
+
+def _patch_triton(module: Any) -> None:
+    def launcher(kernel: Any, grid: Any) -> Any:
+        while not hasattr(kernel, "__name__") and hasattr(kernel, "fn"):  # autotuners wrap it
+            kernel = kernel.fn
+        return lambda *args, **kwargs: stop(f"the Triton kernel `{getattr(kernel, '__name__', '?')}`")
+
+    module.KernelInterface.__getitem__ = launcher
+
+
+class _Unbuilt(types.ModuleType):
+    """An extension that would take minutes to compile, and could then not run."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: stop(f"the CUDA extension `{self.__name__}`")
+
+
+def _patch_extensions(module: Any) -> None:
+    def unless_cuda(build: Any) -> Any:
+        def load(name: str, *args: Any, **kwargs: Any) -> Any:
+            files = kwargs.get("sources") or (args[0] if args else ())
+            has_cuda = kwargs.get("cuda_sources") or (build is inline and len(args) > 1 and args[1])
+            if not (has_cuda or kwargs.get("with_cuda") or (build is not inline and ".cu" in str(files))):
+                return build(name, *args, **kwargs)
+            if not kwargs.get("is_python_module", True):  # its operators would be missing from `torch.ops`
+                stop(f"the CUDA extension `{name}`")
+            return _Unbuilt(name)
+
+        return load
+
+    inline = module.load_inline
+    module.load, module.load_inline = unless_cuda(module.load), unless_cuda(inline)
+
+
+_PATCHES = {"triton.runtime.jit": _patch_triton, "torch.utils.cpp_extension": _patch_extensions}
+
+
+class _PatchOnImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: types.ModuleType) -> None:
+                execute(module)
+                _PATCHES[name](module)
+
+            spec.loader.exec_module = execute_and_patch
+        return spec
