@@ -2,12 +2,12 @@
 
 import sys
 
-_NEED_A_WORKER = {"check", "memplan", "env", "run"}
+_NEED_A_WORKER = {"check", "memplan", "init", "env", "run"}
 
 
 def main() -> None:
     # Importing torch is most of the wait, so the worker starts on it before the command line is even parsed.
-    if _NEED_A_WORKER.intersection(sys.argv[1:2]) and "--help" not in sys.argv:
+    if _NEED_A_WORKER.intersection(sys.argv[1:2]) and {"-h", "--help"}.isdisjoint(sys.argv):
         from torchdoctor.supervisor import launcher
 
         launcher.start_early()

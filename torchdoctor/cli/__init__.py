@@ -8,7 +8,12 @@ from torchdoctor import __version__
 from torchdoctor.cli import check, env, explain, memplan, run
 from torchdoctor.cli.terminal import plain_errors
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in check.check, run.run, memplan.memplan, explain.explain, env.env:
     app.command()(plain_errors(command))
 
@@ -25,4 +30,12 @@ def _torchdoctor(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Find the line at fault in a PyTorch model, in seconds, with no GPU."""
+    """Find the line at fault in a PyTorch model, in seconds, with no GPU.
+
+    \b
+    Examples:
+      torchdoctor check model.py
+      torchdoctor run train.py -- --lr 3e-4
+      torchdoctor memplan model.py --gpu t4
+      torchdoctor init
+    """

@@ -4,33 +4,41 @@ from typing import Annotated
 
 import typer
 
-from torchdoctor import diagnosis
+from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
-from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.job import DEVICES, Options
-from torchdoctor.source.targets import expand
 from torchdoctor.supervisor import checking
 
 
 def check(
     targets: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[TARGET]...", help="model.py, model.py:Name, package.module:Name, or a folder."),
+        typer.Argument(
+            metavar="[TARGET]...", help="model.py, model.py:Name, package.module:Name, a notebook or a folder."
+        ),
     ] = None,
     init: options.Init = None,
     inputs: options.Input = None,
     device: options.Device = None,
     simulate: options.Simulate = False,
-    steps: options.Steps = Options.steps,
-    timeout: options.Timeout = Options.timeout,
+    steps: Annotated[
+        int | None, typer.Option(min=1, max=options.MAX_STEPS, metavar="N", help="Training iterations: 5 unless set.")
+    ] = None,
+    timeout: options.Timeout = None,
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     format: options.Format = "text",
     reports: options.Reports = None,
     select: options.Select = None,
     ignore: options.Ignore = None,
-    fail_on: options.FailOn = "warning",
-    allow_unchecked: options.AllowUnchecked = False,
+    fail_on: options.FailOn = None,
+    allow_unchecked: options.AllowUnchecked = None,
+    baseline: options.Baseline = None,
+    no_baseline: options.NoBaseline = False,
+    update_baseline: options.UpdateBaseline = False,
+    max_growth: options.MaxGrowth = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Build each model, probe it on cpu, cuda and mps, and report what is wrong.
 
@@ -39,22 +47,26 @@ def check(
       torchdoctor check model.py
       torchdoctor check model.py:Encoder --init "d_model=64" --input "f32[8,20,64]"
       torchdoctor check src --device cuda --gpu-memory 16GiB --format json
+      torchdoctor check --max-growth 10% --format github --report html=report.html
     """
-    destinations = terminal.Destinations(format, reports or ())
-    policy = Policy.parse(options.words(select), options.words(ignore), fail_on, allow_unchecked)
+    destinations = terminal.Destinations(format, reports or (), quiet=quiet, verbose=verbose)
+    settings = config.load()
+    policy = settings.policy(select, ignore, fail_on, allow_unchecked)
+    policy = settings.with_baseline(policy, baseline, no_baseline, update_baseline, max_growth)
     options.check_spelling(init, inputs or ())
     chosen = Options(
-        devices=options.devices(device) if device is not None else DEVICES,
-        devices_chosen=device is not None,
+        devices=options.devices(device) if device is not None else settings.device or DEVICES,
+        devices_chosen=device is not None or settings.device is not None,
         simulate=simulate,
-        steps=steps,
-        timeout=timeout,
+        steps=steps or settings.steps,
+        timeout=timeout or settings.timeout,
         init=init,
         inputs=tuple(inputs or ()),
-        budget=options.budget(gpu, gpu_memory),
+        budget=options.budget(*settings.budget(gpu, gpu_memory)),
+        presets=settings.presets(),
     )
-    with terminal.progress() as show:
-        evidence = checking.gather(expand(targets or ()), chosen, show)
+    with destinations.progress(settings) as show:
+        evidence = checking.gather(settings.expand(targets or ()), chosen, show)
     report = diagnosis.diagnose("check", evidence, policy)
     destinations.deliver(report)
     raise typer.Exit(report.exit_status)

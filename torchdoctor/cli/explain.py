@@ -6,12 +6,25 @@ from typing import Annotated
 import typer
 
 from torchdoctor import rules
+from torchdoctor.cli import options
 from torchdoctor.reporters import rule_pages
 from torchdoctor.reporters.console import console_for
 
+_RULES = options.completing(lambda: (rule.name for rule in rules.every()))
 
-def explain(rule: Annotated[str | None, typer.Argument(metavar="[RULE]", help="Such as gradient-cut.")] = None) -> None:
-    """Show one rule's page, or the list of rules."""
+
+def explain(
+    rule: Annotated[
+        str | None, typer.Argument(metavar="[RULE]", help="Such as gradient-cut.", autocompletion=_RULES)
+    ] = None,
+) -> None:
+    """Show one rule's page, or the list of rules.
+
+    \b
+    Examples:
+      torchdoctor explain
+      torchdoctor explain gradient-cut
+    """
     console = console_for(sys.stdout)
     if rule is None:
         rule_pages.print_list(rules.every(), console)

@@ -1,63 +1,101 @@
 """The options that commands share, and how their text is read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 from typer import Option
 
 from torchdoctor import reporters
+from torchdoctor.config import values
+from torchdoctor.config.values import MAX_STEPS, check_spelling, words
+from torchdoctor.diagnosis.policy import known_names
 from torchdoctor.planning import cards
 from torchdoctor.records.common import UsageError
-from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import DEVICES
 from torchdoctor.records.units import parse_size
-from torchdoctor.source.reading import parse_arguments
 
-MAX_STEPS = 1_000_000
+__all__ = ["check_spelling", "words"]
+
+
+def completing(choices: Callable[[], Iterable[str]]) -> Callable[[str], list[str]]:
+    """For the shell: complete the last word of a list."""
+
+    def complete(incomplete: str) -> list[str]:
+        done, comma, last = incomplete.rpartition(",")
+        return [f"{done}{comma}{choice}" for choice in choices() if choice.startswith(last)]
+
+    return complete
+
 
 Init = Annotated[str | None, Option(metavar="ARGS", help='Constructor arguments: "d_model=64, heads=4".')]
 Input = Annotated[
     list[str] | None,
     Option("--input", metavar="SPEC", help='One input; repeatable: "x=f32[8,3,224,224]", "i64[8,128]<50257".'),
 ]
-Device = Annotated[str | None, Option(metavar="LIST", help="Any of cpu,cuda,mps: real where present, else simulated.")]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="LIST",
+        help="Any of cpu,cuda,mps: real where present, else simulated.",
+        autocompletion=completing(lambda: DEVICES),
+    ),
+]
 Simulate = Annotated[bool, Option("--simulate", help="Simulate a device even where it is present.")]
 Steps = Annotated[int, Option(min=1, max=MAX_STEPS, metavar="N", help="Training iterations.")]
-Timeout = Annotated[float, Option(min=0.01, metavar="SECONDS", help="Limit for one target, all its devices together.")]
+Timeout = Annotated[
+    float | None,
+    Option(min=0.01, metavar="SECONDS", help="Limit for one target, all its devices together: 300 unless set."),
+]
 Gpu = Annotated[str | None, Option(metavar="NAME", help="The memory budget: a known card, or `local`.")]
 GpuMemory = Annotated[str | None, Option(metavar="SIZE", help="The memory budget: 24GiB, 24GB or bytes.")]
-Format = Annotated[str, Option(metavar="FORMAT", help=f"For standard output: {', '.join(reporters.FORMATS)}.")]
+Format = Annotated[
+    str,
+    Option(
+        "--format",
+        metavar="FORMAT",
+        help=f"For standard output: {', '.join(reporters.FORMATS)}.",
+        autocompletion=completing(lambda: reporters.FORMATS),
+    ),
+]
 Reports = Annotated[
     list[str] | None, Option("--report", metavar="FORMAT=PATH", help="Also write this file; repeatable.")
 ]
-Select = Annotated[list[str] | None, Option(metavar="LIST", help="Report only these rules or families.")]
-Ignore = Annotated[list[str] | None, Option(metavar="LIST", help="Leave out these rules or families.")]
-FailOn = Annotated[str, Option(metavar="error|warning", help="The mildest finding that gives exit status 1.")]
-AllowUnchecked = Annotated[
-    bool, Option("--allow-unchecked", help="A partial or unchecked target does not change the exit status.")
+Select = Annotated[
+    list[str] | None,
+    Option(metavar="LIST", help="Report only these rules or families.", autocompletion=completing(known_names)),
 ]
-
-
-def words(lists: Sequence[str] | None) -> tuple[str, ...]:
-    """From an option that may be repeated, and may hold commas."""
-    return tuple(dict.fromkeys(word.strip() for text in lists or () for word in text.split(",") if word.strip()))
+Ignore = Annotated[
+    list[str] | None,
+    Option(metavar="LIST", help="Leave out these rules or families.", autocompletion=completing(known_names)),
+]
+FailOn = Annotated[
+    str | None,
+    Option(
+        metavar="error|warning",
+        help="The mildest finding that gives exit status 1: warning unless set.",
+        autocompletion=completing(lambda: ("error", "warning")),
+    ),
+]
+AllowUnchecked = Annotated[
+    bool | None, Option(help="A partial or unchecked target does not change the exit status.", show_default=False)
+]
+Baseline = Annotated[
+    str | None, Option(metavar="PATH", help="What was accepted earlier: torchdoctor-baseline.json, if there is one.")
+]
+NoBaseline = Annotated[bool, Option("--no-baseline", help="Report everything, accepted or not.")]
+UpdateBaseline = Annotated[bool, Option("--update-baseline", help="Accept what this run finds, and its peak memory.")]
+MaxGrowth = Annotated[
+    str | None, Option(metavar="PERCENT", help="Fail if the peak is this far above the baseline's: 10%.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only what is wrong.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Also print each stage, the modules, and what was hidden.")]
 
 
 def devices(text: str) -> tuple[str, ...]:
-    chosen = words([text])
-    if not chosen or not set(chosen) <= set(DEVICES):
-        raise UsageError(f"cannot read `--device {text}`: choose among {','.join(DEVICES)}")
-    return chosen
+    return values.devices([text])
 
 
 def budget(gpu: str | None, gpu_memory: str | None) -> int | None:
     if gpu and gpu_memory:
         raise UsageError("give --gpu or --gpu-memory, not both")
     return cards.usable_memory(gpu) if gpu else parse_size(gpu_memory) if gpu_memory else None
-
-
-def check_spelling(init: str | None, inputs: Sequence[str]) -> None:
-    """The worker reads these; a slip should not have to wait for it."""
-    parse_arguments(init or "")
-    for spec in inputs:
-        parse_input(spec)

@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from torchdoctor import diagnosis
+from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
-from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.job import Options, Script
 from torchdoctor.source import scripts
 from torchdoctor.supervisor import running
@@ -25,7 +24,7 @@ def run(
     device: options.Device = None,
     simulate: options.Simulate = False,
     steps: options.Steps = STEPS,
-    timeout: options.Timeout = Options.timeout,
+    timeout: options.Timeout = None,
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     allow_writes: Annotated[bool, typer.Option("--allow-writes", help="Let the script change files.")] = False,
@@ -38,8 +37,14 @@ def run(
     reports: options.Reports = None,
     select: options.Select = None,
     ignore: options.Ignore = None,
-    fail_on: options.FailOn = "warning",
-    allow_unchecked: options.AllowUnchecked = False,
+    fail_on: options.FailOn = None,
+    allow_unchecked: options.AllowUnchecked = None,
+    baseline: options.Baseline = None,
+    no_baseline: options.NoBaseline = False,
+    update_baseline: options.UpdateBaseline = False,
+    max_growth: options.MaxGrowth = None,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Watch a script's own training loop for a few steps, and report what is wrong.
 
@@ -49,8 +54,10 @@ def run(
       torchdoctor run train.py --steps 20 --gpu-memory 16GiB -- --lr 3e-4
       torchdoctor run --nproc-per-node 2 -m project.train
     """
-    destinations = terminal.Destinations(format, reports or ())
-    policy = Policy.parse(options.words(select), options.words(ignore), fail_on, allow_unchecked)
+    destinations = terminal.Destinations(format, reports or (), quiet=quiet, verbose=verbose)
+    settings = config.load()
+    policy = settings.policy(select, ignore, fail_on, allow_unchecked)
+    policy = settings.with_baseline(policy, baseline, no_baseline, update_baseline, max_growth)
     target, arguments = scripts.locate(words or (), module)
     named = scripts.accelerators(target, arguments)
     chosen = Options(
@@ -58,11 +65,11 @@ def run(
         devices_chosen=device is not None,
         simulate=simulate,
         steps=steps,
-        timeout=timeout,
-        budget=options.budget(gpu, gpu_memory),
+        timeout=timeout or settings.timeout,
+        budget=options.budget(*settings.budget(gpu, gpu_memory)),
     )
     script = Script(arguments, named, allow_writes, allow_network, ranks)
-    with terminal.progress() as show:
+    with destinations.progress(settings) as show:
         evidence = running.gather(target, script, chosen, show)
     report = diagnosis.diagnose("run", [evidence], policy)
     destinations.deliver(report)

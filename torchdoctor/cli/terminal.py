@@ -2,18 +2,24 @@
 
 import contextlib
 import functools
+import io
+import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from torchdoctor import reporters
+from torchdoctor.config import Settings
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.plan import PlanReport
-from torchdoctor.records.report import Report
+from torchdoctor.records.report import Detail, Report
 from torchdoctor.reporters.console import console_for, text
+from torchdoctor.source.paths import shown
 from torchdoctor.supervisor.pool import WorkerError
 
 INTERRUPTED = 130
@@ -23,7 +29,8 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
         try:
-            command(*args, **kwargs)
+            with _until_the_reader_leaves():
+                command(*args, **kwargs)
         except (UsageError, WorkerError) as error:
             console_for(sys.stderr).print(text(("error: ", "bold red"), str(error)))
             raise typer.Exit(2) from None
@@ -35,29 +42,51 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    with console_for(sys.stderr).status("importing torch") as status:
-        yield lambda stage: status.update(text(stage))
+def _until_the_reader_leaves() -> Iterator[None]:
+    """`| head` closes the pipe early, which changes neither the exit status nor the other reports."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Destinations:
     """Standard output's format, and the files of `--report`. Checked before any work is done."""
 
-    def __init__(self, format: str, reports: Sequence[str], function: str = "write") -> None:
-        self._write = reporters.named(format, function)
+    def __init__(
+        self, format: str, reports: Sequence[str], function: str = "write", quiet: bool = False, verbose: bool = False
+    ) -> None:
+        if quiet and verbose:
+            raise UsageError("give --quiet or --verbose, not both")
+        self._detail: Detail = "quiet" if quiet else "verbose" if verbose else "normal"
+        self._format, self._write = format, reporters.named(format, function)
         self._files = []
         for wanted in reports:
             name, _, path = wanted.partition("=")
             if not path:
                 raise UsageError(f"cannot read `--report {wanted}`: write it like --report json=report.json")
-            self._files.append((reporters.named(name, function), Path(path)))
+            self._files.append((reporters.named(name, function), _writable(path)))
+
+    @contextlib.contextmanager
+    def progress(self, settings: Settings) -> Iterator[Callable[[str], None]]:
+        """On standard error: a line for each stage if verbose, else a spinner if it is a terminal."""
+        console, start = console_for(sys.stderr), time.monotonic()
+        with reporters.shield(self._format, sys.stdout):
+            if self._detail == "verbose":
+                console.print(text((f"settings: {shown(str(settings.file)) if settings.file else 'none'}", "dim")))
+                yield lambda stage: console.print(text((f"{time.monotonic() - start:6.2f} s  {stage}", "dim")))
+            elif self._detail == "quiet" or not sys.stderr.isatty():
+                yield lambda _: None
+            else:
+                with console.status("importing torch") as status:
+                    yield lambda stage: status.update(text(stage))
 
     def deliver(self, report: Report | PlanReport) -> None:
-        self._write(report, sys.stdout)
+        if self._format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
+        with _until_the_reader_leaves():
+            self._write(replace(report, detail=self._detail), sys.stdout)
         for write, path in self._files:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,3 +94,12 @@ class Destinations:
                     write(report, file)
             except OSError as error:
                 raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _writable(name: str) -> Path:
+    path = Path(os.path.expanduser(name))  # the shell leaves a `~` after `=` alone
+    if path.suffix in (".py", ".ipynb"):
+        raise UsageError(f"will not write a report over source code: {path}")
+    if os.path.isdir(path):
+        raise UsageError(f"cannot write {path}: it is a folder")
+    return path

@@ -13,10 +13,10 @@ from torchdoctor.source import reading
 MAX_RELATED = 3
 
 
-def of(evidence: Evidence) -> Iterator[Finding]:
+def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
     target = evidence.target
     on_device = {device: evidence.on(device) for device in evidence.options.devices}
-    for rule in rules.every():
+    for rule in [rules.named(only)] if only else rules.every():
         causes: dict[Span, list[tuple[str, Fault]]] = defaultdict(list)
         for device, seen in on_device.items():
             for fault in rule.check(seen):

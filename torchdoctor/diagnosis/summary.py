@@ -1,14 +1,17 @@
 """What is said of every target, healthy or not: its status, its sizes, and a verdict for each device."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.job import Options
 from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Gap, Given, OnDevice, Remark, Resolved
 from torchdoctor.records.report import Family, Finding, Severity, Status, TargetReport, Verdict
+from torchdoctor.records.structure import ModuleTree
 
 
 def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
@@ -19,7 +22,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         file=evidence.target.file,
         status=_status(evidence, reasons),
         reason="; ".join(reasons[:3]) or None,
-        given=tuple(dict.fromkeys(evidence.of(Given))),
+        given=attributed(tuple(dict.fromkeys(evidence.of(Given))), evidence.options),
         parameters=evidence.first(Parameters),
         peak_bytes=peak.size if peak else None,
         iterations=_iterations(evidence),
@@ -28,7 +31,15 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         spread=evidence.first(Spread) or evidence.first(NoSpread),
         course=evidence.first(Course),
         remarks=tuple(dict.fromkeys(remark.text for remark in evidence.of(Remark))),
+        at=evidence.target.at,
+        tree=evidence.first(ModuleTree),
     )
+
+
+def attributed(givens: tuple[Given, ...], options: Options) -> tuple[Given, ...]:
+    """A worker takes a preset for a flag."""
+    flagged = {"init": options.init is not None, "input": bool(options.inputs), "argv": True}
+    return tuple(replace(g, source="settings") if g.source == "flag" and not flagged[g.what] else g for g in givens)
 
 
 def _reasons(evidence: Evidence) -> Iterator[str]:

@@ -1,14 +1,14 @@
 """From targets to plans: trace each model, replay its log, and judge it against the budget."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import psutil
 
 from torchdoctor.planning import attribution, cards, replay
 from torchdoctor.records.allocations import Traced
-from torchdoctor.records.job import Options
+from torchdoctor.records.job import Options, Target
 from torchdoctor.records.plan import Host, Plan, PlanReport
 from torchdoctor.records.scenario import Card, Scenario
 from torchdoctor.source.targets import expand
@@ -18,7 +18,12 @@ from torchdoctor.supervisor.tracing import Outcome, Workers
 
 
 def plan(
-    targets: Sequence[str], options: Options, scenario: Scenario, progress: Progress, allow_unchecked: bool = False
+    targets: Sequence[str],
+    options: Options,
+    scenario: Scenario,
+    progress: Progress,
+    allow_unchecked: bool = False,
+    expand: Callable[[Sequence[str]], list[Target]] = expand,
 ) -> PlanReport:
     """`options.devices` names one device, and `options.card` is the budget."""
     with Pool() as pool:

@@ -1,12 +1,23 @@
 """What the supervisor asks of a worker."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
 
 DEVICES = ("cpu", "cuda", "mps")
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The arguments and inputs that the settings give one model, or with no name every model of a file."""
+
+    file: str
+    name: str | None
+    init: str | None
+    inputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,14 @@ class Options:
     inputs: tuple[str, ...] = ()
     budget: int | None = None
     card: Card | None = None  # the budget, with what else is known of it
+    presets: tuple[Preset, ...] = ()
+
+    def of(self, model: "Target") -> "Options":
+        """With that model's preset, where no flag overrides it."""
+        matching = (p for p in self.presets if p.file == os.path.realpath(model.file) and p.name in (model.name, None))
+        if (preset := min(matching, key=lambda preset: preset.name is None, default=None)) is None:
+            return self
+        return replace(self, init=preset.init if self.init is None else self.init, inputs=self.inputs or preset.inputs)
 
 
 @dataclass(frozen=True)

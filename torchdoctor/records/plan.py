@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torchdoctor.records.allocations import Assumption, Confidence, PhaseName
 from torchdoctor.records.common import Operation, Span
 from torchdoctor.records.progress import Given
+from torchdoctor.records.report import Detail, Report
 from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
 
 
@@ -119,7 +120,12 @@ class Plan:
     confidence: Confidence = "high"
 
 
+_UNJUDGED = Report("memplan", (), (), 0)
+
+
 @dataclass(frozen=True)
 class PlanReport:
     plans: tuple[Plan, ...]
     exit_status: int
+    report: Report = _UNJUDGED  # the same as findings, for the CI formats
+    detail: Detail = "normal"

@@ -12,7 +12,7 @@ class Found(Observation):
     targets: tuple[Target, ...]
 
 
-Source = Literal["flag", "file", "defaults", "guess"]
+Source = Literal["flag", "settings", "file", "defaults", "guess"]
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given
+from torchdoctor.records.structure import ModuleTree
+
+if TYPE_CHECKING:  # a plan's report holds one of these in turn
+    from torchdoctor.records.plan import Memory
 
 
 class Family(str, Enum):
@@ -19,6 +23,7 @@ class Family(str, Enum):
     GRADIENT = "gradient"
     MODE = "mode"
     CRASH = "crash"
+    SUPPRESSION = "suppression"
 
 
 class Severity(str, Enum):
@@ -72,6 +77,7 @@ class Finding:
     notes: tuple[str, ...]
     related: tuple[Related, ...]
     excerpt: Excerpt | None
+    fingerprint: str = ""  # the same in every run, wherever its line moves to
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,26 @@ class TargetReport:
     spread: Spread | NoSpread | None = None
     remarks: tuple[str, ...] = ()
     course: Course | None = None
+    at: Span | None = None
+    tree: ModuleTree | None = None
+    memory: "Memory | None" = None  # where the peak goes
+    baseline_peak_bytes: int | None = None
+    outgrown: bool = False
+    gap_in_baseline: bool = False
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """What comments and the baseline keep out of a report."""
+
+    suppressed: tuple[Finding, ...] = ()
+    baselined: tuple[Finding, ...] = ()
+    fixed: int = 0  # in the baseline, and no longer seen
+    baseline: str | None = None
+    updated: bool = False
+
+
+Detail = Literal["quiet", "normal", "verbose"]
 
 
 @dataclass(frozen=True)
@@ -108,3 +134,6 @@ class Report:
     targets: tuple[TargetReport, ...]
     findings: tuple[Finding, ...]
     exit_status: int
+    hidden: Hidden = Hidden()
+    fail_on: Severity = Severity.WARNING
+    detail: Detail = "normal"

@@ -2,21 +2,29 @@
 
 import io
 import re
+import sys
 from collections.abc import Sequence
 from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-# Controls, lone surrogates, and the marks that reorder a line.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Controls, lone surrogates, the marks that reorder a line, and the two characters that XML forbids.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _BARS = "▁▂▃▄▅▆▇█"
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with status 1, which here means findings
 
 
 def console_for(stream: TextIO) -> Console:
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="replace")  # a Windows pipe cannot encode every character
-    return Console(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    # FORCE_COLOR is for what is printed, not for a report's file.
+    forced = None if stream in (sys.stdout, sys.stderr) else False
+    return _Console(file=stream, force_terminal=forced, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(raw: str) -> str:

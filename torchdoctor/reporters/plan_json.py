@@ -12,9 +12,9 @@ SCHEMA_VERSION = 1
 MAX_SHARES = 50
 
 
-def write(report: PlanReport, stream: TextIO) -> None:
+def write(report: PlanReport, stream: TextIO, **more: Any) -> None:
     document = {"schema_version": SCHEMA_VERSION, "command": "memplan", "plans": [_plan(p) for p in report.plans]}
-    print(json.dumps(document, indent=2), file=stream)
+    print(json.dumps(document | more, indent=2), file=stream)
 
 
 def _plan(plan: Plan) -> dict[str, Any]:

@@ -44,7 +44,9 @@ def _given(given: Given) -> Text:
     if given.source == "guess" and given.what != "argv":
         flags = " ".join(f"--{given.what} {shlex.quote(value)}" for value in given.values)
         return text(("guessed: ", "yellow"), flags)
-    source = {"guess": "guessed", "flag": f"from --{given.what}"}.get(given.source, "")
+    source = {"guess": "guessed", "settings": "from pyproject.toml", "flag": f"from --{given.what}"}.get(
+        given.source, ""
+    )
     return text(", ".join(given.values), (f"  ({places.line(given.at) if given.at else source})", "dim"))
 
 

@@ -31,7 +31,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                 claimed.update(observation.targets)
                 for model in models[job.target]:
                     seen[model] = []
-                    pool.submit(replace(job, task="examine", target=model))
+                    pool.submit(replace(job, task="examine", target=model, options=options.of(model)))
             elif isinstance(observation, Resolved):
                 for follower in _followers(replace(job, recipe=observation.recipe)):
                     pool.submit(follower)

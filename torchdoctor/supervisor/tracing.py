@@ -59,7 +59,7 @@ class Workers:
             if isinstance(observation, Found):
                 models[job.target] = [model for model in observation.targets if model not in outcomes]
                 for model in models[job.target]:
-                    outcomes[model] = Outcome(replace(job, task="resolve", target=model))
+                    outcomes[model] = Outcome(replace(job, task="resolve", target=model, options=options.of(model)))
                     self._pool.submit(outcomes[model].job)
             else:
                 self._note(outcomes[job.target], observation)

@@ -5,12 +5,11 @@ from typing import Any, TextIO
 
 from torchdoctor.records.batch import Spread
 from torchdoctor.records.common import Span
+from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.reporters import plan_json
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
-
-write_plans = plan_json.write
 
 SCHEMA_VERSION = 1
 
@@ -21,8 +20,16 @@ def write(report: Report, stream: TextIO) -> None:
         "command": report.command,
         "targets": [_target(target) for target in report.targets],
         "findings": [_finding(finding) for finding in report.findings],
+        "suppressed": len(report.hidden.suppressed),
+        "baselined": len(report.hidden.baselined),
+        "exit_status": report.exit_status,
     }
     print(json.dumps(document, indent=2), file=stream)
+
+
+def write_plans(plans: PlanReport, stream: TextIO) -> None:
+    findings = [_finding(finding) for finding in plans.report.findings]
+    plan_json.write(plans, stream, findings=findings, exit_status=plans.exit_status)
 
 
 def _target(target: TargetReport) -> dict[str, Any]:
@@ -36,6 +43,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
         "parameters": parameters and parameters.count,
         "parameter_bytes": parameters and parameters.size,
         "peak_bytes": target.peak_bytes,
+        "baseline_peak_bytes": target.baseline_peak_bytes,
         "iterations": iterations
         and {"tensor_bytes": iterations.tensor_bytes, "process_bytes": iterations.process_bytes},
         "devices": [
@@ -58,6 +66,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "help": finding.help,
         "target": finding.target,
         "devices": finding.devices,
+        "fingerprint": finding.fingerprint,
         **_place(finding.at),
         "column": finding.at.column,
         "end_line": places.cell_and_line(Span(finding.at.file, finding.at.end_line))[1],

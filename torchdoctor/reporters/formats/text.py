@@ -1,117 +1,182 @@
 """The report for people: each model's vital signs, then each finding as a compiler would put it."""
 
-from collections import Counter
+import io
 from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Excerpt, Finding, Report, Severity, TargetReport
+from torchdoctor.records.structure import ModuleTree
 from torchdoctor.records.units import count_of
-from torchdoctor.reporters import plan_text, vitals
+from torchdoctor.reporters import plan_text, vitals, wording
 from torchdoctor.reporters.console import console_for, print_hanging, printable, text
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
-write_plans = plan_text.write
-
 MAX_LINE = 200
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
+_OUTCOMES = {"passed": "green", "failed": "red", "incomplete": "yellow"}
 _GUTTER = "bold blue"
 
 
 def write(report: Report, stream: TextIO) -> None:
     console = console_for(stream)
+    if report.detail == "quiet":
+        _print_findings(report, console)
+        for target, _ in wording.gaps(report):
+            if not target.gap_in_baseline:
+                print_hanging(console, text(), text((wording.gap(target), "yellow")))
+        if report.findings or report.exit_status:
+            print_hanging(console, text(), text(*_conclusion(report)))
+        return
     if len(report.targets) > 1:
         _print_overview(report, console)
     for target in report.targets:
-        console.print(text((target.name, "bold"), (f"  {shown(target.file)}", "dim")))
-        for heading, body in vitals.rows(target):
-            print_hanging(console, text((f"  {heading:<12}", "dim")), body)
-        console.print()
-    for finding in report.findings:
-        _print_finding(finding, report, console)
+        _print_target(target, report, console)
+    _print_findings(report, console)
+    _print_left_out(report, console)
     print_hanging(console, text(), text(*_conclusion(report)))
 
 
+def write_plans(plans: PlanReport, stream: TextIO) -> None:
+    console = console_for(stream)
+    if plans.detail == "quiet" and plans.plans:
+        for plan in plans.plans:
+            print_hanging(console, text(), text((plan.target, "bold"), " ", plan_text.verdict(plan)))
+    else:
+        plan_text.write(plans, stream)
+    for finding in plans.report.findings:
+        if finding.rule != "over-budget":  # the plan has said that
+            console.print()
+            _print_finding(finding, plans.report, console)
+    for target in plans.report.targets:
+        for remark in target.remarks:
+            print_hanging(console, text(), text((f"{target.name}: {remark}", "yellow")))
+    _print_left_out(plans.report, console)
+
+
+def plain(finding: Finding, report: Report) -> str:
+    """One finding, for another format to quote."""
+    _print_finding(finding, report, console_for(stream := io.StringIO()))
+    return stream.getvalue().rstrip("\n")
+
+
 def _print_overview(report: Report, console: Console) -> None:
-    names = [printable(f"{shown(target.file)}:{target.name}") for target in report.targets]
-    width = max(map(cell_len, names))
-    for name, target in zip(names, report.targets, strict=True):
-        console.print(text(name, " " * (width - cell_len(name) + 2), _standing(target)))
+    # A CI runner would take a line that starts with `::` for a command.
+    names = (printable(f"{shown(target.file)}:{target.name}") for target in report.targets)
+    leads = [f"./{name}" if name.lstrip().startswith("::") else name for name in names]
+    width = max(map(cell_len, leads))
+    for lead, target in zip(leads, report.targets, strict=True):
+        words, outcome = wording.standing(target)
+        print_hanging(console, text(lead, " " * (width - cell_len(lead) + 2)), text((words, _OUTCOMES[outcome])))
     console.print()
 
 
-def _standing(target: TargetReport) -> tuple[str, str]:
-    failed = dict.fromkeys(rule for verdict in target.verdicts for rule in verdict.rules)
-    status = [] if target.status == "checked" else [target.status.replace("_", " ")]
-    return ", ".join([*failed, *status]) or "passed", "red" if failed else "yellow" if status else "green"
+def _print_target(target: TargetReport, report: Report, console: Console) -> None:
+    name = f"./{target.name}" if target.name.lstrip().startswith("::") else target.name
+    console.print(text((name, "bold"), (f"  {shown(target.file)}", "dim")))
+    rows = list(vitals.rows(target))
+    if report.detail == "verbose" and target.tree:
+        rows += [("" if number else "modules", row) for number, row in enumerate(_tree_rows(target.tree))]
+    for heading, body in rows:
+        print_hanging(console, text((f"  {heading:<12}", "dim")), body)
+    console.print()
+
+
+def _tree_rows(tree: ModuleTree) -> list[Text]:
+    rows = []
+    for branch in tree.branches:
+        name = branch.layer.path.rpartition(".")[2]
+        shapes = f"  {branch.inputs} -> {branch.outputs or '?'}" if branch.inputs is not None else ""
+        rows.append(text("  " * branch.depth, f"{name}: " if name else "", branch.layer.kind, (shapes, "dim")))
+    return rows + [text(f"and {tree.left_out:,} more")] * bool(tree.left_out)
+
+
+def _print_findings(report: Report, console: Console) -> None:
+    for finding in report.findings:
+        _print_finding(finding, report, console)
+        console.print()
 
 
 def _print_finding(finding: Finding, report: Report, console: Console) -> None:
-    colour = _COLOURS[finding.severity]
-    margin = " " * len(str(finding.at.line + len(finding.excerpt.lines) - 1 if finding.excerpt else ""))
-    console.print(text((f"{finding.severity.value}[{finding.rule}]", colour), (f": {finding.message}", "bold")))
+    margin, kind = _margin(finding), f"{finding.severity.value}[{finding.rule}]"
+    print_hanging(console, text(), text((kind, _COLOURS[finding.severity]), (f": {finding.message}", "bold")))
     console.print(text((f"{margin}--> ", _GUTTER), f"{places.file_and_line(finding.at)}:{finding.at.column}"))
-    if finding.excerpt:
-        console.print(text((f"{margin} |", _GUTTER)))
-        for number, row in enumerate(finding.excerpt.lines, finding.excerpt.first_line):
-            console.print(
-                text(
-                    (f"{places.cell_and_line(Span(finding.at.file, number))[1]:>{len(margin)}} | ", _GUTTER),
-                    _displayed(row)[:MAX_LINE],
-                )
-            )
-            if number == finding.at.line:
-                underline = f"{_underline(finding.at, finding.excerpt)} {finding.label}".rstrip()
-                console.print(text((f"{margin} | ", _GUTTER), (underline, colour)))
-        console.print(text((f"{margin} |", _GUTTER)))
-    notes = [f"{_place(related.at, finding.at)}: {related.message}" for related in finding.related if related.at]
-    notes += [*finding.notes, *_where_seen(finding, report)]
-    for kind, body in *(("note", note) for note in notes), ("help", finding.help):
+    if rows := excerpt_rows(finding, console.width if console.is_terminal else None):
+        for row in text((f"{margin} |", _GUTTER)), *rows, text((f"{margin} |", _GUTTER)):
+            console.print(row)
+    for kind, body in *(("note", note) for note in wording.notes(finding, report)), ("help", finding.help):
         print_hanging(console, text((f"{margin} = ", _GUTTER), (f"{kind}: ", "bold")), text(body))
-    console.print()
+
+
+def _margin(finding: Finding) -> str:
+    return " " * len(str(finding.at.line + len(finding.excerpt.lines) - 1 if finding.excerpt else ""))
+
+
+def excerpt_rows(finding: Finding, width: int | None = None) -> list[Text]:
+    """The code and its underline. A line that is too long is cut, around what is underlined."""
+    if not finding.excerpt:
+        return []
+    margin, colour = _margin(finding), _COLOURS[finding.severity]
+    room = max(width - len(margin) - 3, 16) if width else MAX_LINE
+    start, stop = _underlined(finding.at, finding.excerpt)
+    skip = max(min(stop - room + 1, start - 4), 0) if stop > room else 0
+    carets = " " * (start - skip) + "^" * max(min(stop - skip, room) - (start - skip), 1)
+    rows = []
+    for number, source in enumerate(finding.excerpt.lines, finding.excerpt.first_line):
+        line = places.cell_and_line(Span(finding.at.file, number))[1]
+        rows.append(text((f"{line:>{len(margin)}} | ", _GUTTER), _window(_displayed(source), skip, room)))
+        if number == finding.at.line:
+            marks = [f"{carets} {finding.label}".rstrip()]
+            if width and cell_len(marks[0]) > room:
+                marks = [carets, *(row.plain for row in text(finding.label).wrap(Console(), room) if row.plain)]
+            rows += [text((f"{margin} | ", _GUTTER), (mark, colour)) for mark in marks]
+    return rows
 
 
 def _displayed(source: str) -> str:
     return printable(source.replace("\t", "    "))
 
 
-def _underline(at: Span, excerpt: Excerpt) -> str:
+def _underlined(at: Span, excerpt: Excerpt) -> tuple[int, int]:
     row = excerpt.lines[0]
     end = at.end_column - 1 if at.end_line == at.line else len(row.rstrip())
-    start, stop = (min(cell_len(_displayed(row[:column])), MAX_LINE) for column in (at.column - 1, end))
-    return " " * start + "^" * max(stop - start, 1)
+    return cell_len(_displayed(row[: at.column - 1])), cell_len(_displayed(row[:end]))
 
 
-def _place(at: Span, cause: Span) -> str:
-    return places.line(at) if at.file == cause.file else places.file_and_line(at)
+def _window(row: str, skip: int, room: int) -> str:
+    if skip:
+        cut = Text(row)
+        cut.truncate(skip + 1)
+        row = "…" + row[len(cut.plain) :]
+    cut = Text(row)
+    cut.truncate(room, overflow="ellipsis")
+    return cut.plain
 
 
-def _where_seen(finding: Finding, report: Report) -> list[str]:
-    """Nothing for a fault that the CPU shows too."""
-    if "cpu" in finding.devices:
-        return []
-    simulated = {verdict.device for target in report.targets for verdict in target.verdicts if verdict.simulated}
-    return ["seen on " + " and ".join(f"simulated {d}" if d in simulated else d for d in finding.devices)]
+def _print_left_out(report: Report, console: Console) -> None:
+    if report.detail == "verbose":
+        for why, findings in ("suppressed", report.hidden.suppressed), ("in the baseline", report.hidden.baselined):
+            for found in findings:
+                console.print(text((f"{why}: {places.file_and_line(found.at)} {found.rule}: {found.message}", "dim")))
+    for said in wording.left_out(report):
+        print_hanging(console, text(), text((said, "dim")))
 
 
 def _conclusion(report: Report) -> list[str | tuple[str, str]]:
+    colour = f"bold {_OUTCOMES[wording.outcome(report)]}"
     if not report.targets:
-        return [("nothing to check: no model was found", "bold yellow")]
-    counts = Counter(finding.severity for finding in report.findings)
-    found = ", ".join(count_of(counts[severity], severity.value) for severity in Severity if counts[severity])
-    statuses = Counter(target.status for target in report.targets)
-    gaps = {"partial": "only partly checked", "not_checked": "not checked"}
-    short = [f"{statuses[status]} {words}" for status, words in gaps.items() if statuses[status]]  # type: ignore[index]
-    failed = counts[Severity.ERROR] or counts[Severity.WARNING]
+        return [(wording.conclusion(report), colour)]
     parts: list[str | tuple[str, str]] = [
-        (found or "no findings", "bold red" if failed else "bold yellow" if short else "bold green"),
+        (wording.tally(report), colour),
         f" in {count_of(len(report.targets), 'target')}",
     ]
-    if short:
-        parts.append((f" ({', '.join(short)})", "bold yellow"))
+    if short := wording.shortfall(report):
+        parts.append((f" ({short})", "bold yellow"))
     if report.findings:
         parts.append(f"; details: torchdoctor explain {report.findings[0].rule}")
     return parts

@@ -18,7 +18,7 @@ from torchdoctor.worker.loading.discovery import Discovery
 from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
 from torchdoctor.worker.loading.session import Session, open_program
 from torchdoctor.worker.loading.subject import Subject, has_values
-from torchdoctor.worker.probes import batches, gradients, modes, numerics, sizes, stepping, training
+from torchdoctor.worker.probes import batches, gradients, modes, numerics, sizes, stepping, structure, training
 from torchdoctor.worker.probes.effort import Effort
 from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.tasks.setup import prepare
@@ -150,7 +150,8 @@ def size(job: Job) -> None:
     try:
         with channel.held_back():
             subject = _load(replace(job, recipe=replace(job.recipe, batch=None)), fits=False)
-        sizes.probe_step(subject)
+        with structure.recording(subject.model):
+            sizes.probe_step(subject)
     except (Exception, SystemExit) as error:
         channel.debug(error)
         channel.send(Gap(f"the training step could not be sized: {failures.summary(error)}", minor=True))

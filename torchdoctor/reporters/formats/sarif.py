@@ -1,0 +1,89 @@
+"""SARIF 2.1.0, with all that GitHub's code scanning asks for beyond the schema."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import quote
+
+from torchdoctor import __version__, rules
+from torchdoctor.records.common import Span
+from torchdoctor.records.plan import PlanReport
+from torchdoctor.records.report import Finding, Report
+from torchdoctor.reporters import hosted, wording
+from torchdoctor.reporters.console import printable
+
+SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+MAX_DESCRIPTION = 1024
+
+
+def write(report: Report, stream: TextIO) -> None:
+    names = list(dict.fromkeys(finding.rule for finding in report.findings))
+    gaps = [
+        {"level": "warning", "message": _message(wording.gap(target)), "locations": [_location(at)]}
+        for target, at in wording.gaps(report)
+    ]
+    run = {
+        "tool": {"driver": {"name": "torchdoctor", "version": __version__, "rules": [_rule(name) for name in names]}},
+        # Code scanning closes the alerts that a later upload lacks, so each command keeps to a category of its own.
+        "automationDetails": {"id": f"torchdoctor/{report.command}/"},
+        "invocations": [{"executionSuccessful": report.exit_status != 2, "toolExecutionNotifications": gaps}],
+        "columnKind": "unicodeCodePoints",
+        "results": [_result(finding, names.index(finding.rule), report) for finding in report.findings],
+    }
+    print(json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2), file=stream)
+
+
+def write_plans(plans: PlanReport, stream: TextIO) -> None:
+    write(plans.report, stream)
+
+
+def _rule(name: str) -> dict[str, Any]:
+    rule = rules.named(name)
+    why = rule.page.partition("## Why it matters")[2].partition("\n## ")[0]
+    page = _doubled(rule.page)
+    return {
+        "id": name,
+        "name": name.title().replace("-", ""),
+        "shortDescription": {"text": _doubled(rule.summary)},
+        "fullDescription": {"text": _doubled(" ".join(why.split()) or rule.summary)[:MAX_DESCRIPTION]},
+        "help": {"text": page, "markdown": page},
+        "properties": {"tags": [rule.family.value]},
+    }
+
+
+def _result(finding: Finding, rule_index: int, report: Report) -> dict[str, Any]:
+    related = [(other.at, other.message) for other in finding.related if other.at]
+    return {
+        "ruleId": finding.rule,
+        "ruleIndex": rule_index,
+        "level": finding.severity.value,
+        "message": _message(*wording.comment(finding, report)),
+        "locations": [_location(finding.at)],
+        "relatedLocations": [
+            {"id": number, "message": _message(said), **_location(at)} for number, (at, said) in enumerate(related, 1)
+        ],
+        # GitHub reads the first, and may replace it with its own. The second follows the standard's naming.
+        "partialFingerprints": {"primaryLocationLineHash": finding.fingerprint, "torchdoctor/v1": finding.fingerprint},
+        "properties": {"target": finding.target, "devices": finding.devices},
+    }
+
+
+def _message(*lines: str) -> dict[str, str]:
+    """Even in plain text, `[words](address)` is a link."""
+    return {"text": _doubled("\n".join(map(printable, lines))).replace("](", "] (")}
+
+
+def _doubled(text: str) -> str:
+    """A single brace opens a placeholder."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _location(at: Span) -> dict[str, Any]:
+    place = hosted.place(at)
+    region = {"startLine": place.line, "endLine": place.end_line}
+    if place.column and place.end_column:
+        region |= {"startColumn": place.column, "endColumn": place.end_column}
+    is_outside = place.file.startswith("../") or os.path.isabs(place.file)
+    uri = Path(at.file).absolute().as_uri() if is_outside else quote(os.fsencode(place.file))
+    return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": region}}
