@@ -52,6 +52,8 @@ class Target:
     module: str | None = None
     at: Span | None = None
     searched: bool = False  # found in a folder, so it is no error if it holds no model
+    parts: frozenset[str] = frozenset()  # its classes that the folder's other models are built from
+    borrowed: frozenset[str] = frozenset()  # what it calls from the folder's other files, which are checked there too
 
 
 @dataclass(frozen=True)

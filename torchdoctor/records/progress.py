@@ -12,6 +12,11 @@ class Found(Observation):
     targets: tuple[Target, ...]
 
 
+@dataclass(frozen=True)
+class Withdrawn(Observation):
+    """What a folder's survey took for a model is none, or is one that another of its files answers for."""
+
+
 Source = Literal["flag", "settings", "file", "defaults", "guess"]
 
 

@@ -1,9 +1,12 @@
 """What the rest of a project passes to a class, read without running it."""
 
 import ast
+import contextlib
 import functools
 import itertools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torchdoctor.source import folders, reading, syntax
@@ -27,9 +30,8 @@ class Project:
 
     def callers(self, name: str) -> list[str]:
         """Other files that import this one and mention the name."""
-        parts = self._file.removesuffix(".py").replace("\\", "/").split("/")
         mentioning = (file for file, text in self._texts.items() if file != self._file and name in text)
-        return [file for file in mentioning if _imports(reading.tree_or_empty(file), name, parts[-2:])]
+        return [file for file in mentioning if imports_from(reading.tree_or_empty(file), name, self._file)]
 
     def arguments_for(self, name: str) -> Arguments:
         for file in self.callers(name):
@@ -43,9 +45,13 @@ class Project:
         return {}
 
     def settings_for(self, name: str) -> dict[str, Any]:
-        """The argparse defaults of this file and of those that use the name."""
-        files = [self._file, *self.callers(name)][::-1]
-        return {key: value for file in files for key, value in _argparse_defaults(reading.tree_or_empty(file))}
+        """What a JSON file of settings beside it says, and the defaults in this file and those that use the name."""
+        found = _json_settings(Path(self._file).parent)
+        for file in [self._file, *self.callers(name)][::-1]:
+            tree = reading.tree_or_empty(file)
+            found |= {key: value for key, value in _class_defaults(tree) if value}  # 0 often means "set later"
+            found.update(_argparse_defaults(tree))
+        return found
 
 
 def _shared_folders(first: str, second: str) -> int:
@@ -53,12 +59,14 @@ def _shared_folders(first: str, second: str) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _imports(tree: ast.Module, name: str, modules: list[str]) -> bool:
+def imports_from(tree: ast.Module, name: str, file: str) -> bool:
+    """Whether the name, in this code, is likely to be that file's: the code imports the file or its package."""
+    modules = Path(file).stem, Path(file).parent.name
     if any(isinstance(node, ast.ClassDef) and node.name == name for node in tree.body):
         return False
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
     dotted = (text for node in statements for text in (getattr(node, "module", None), *(a.name for a in node.names)))
-    return any(text and text.rpartition(".")[2] in modules for text in dotted)
+    return any(text and not set(text.split(".")).isdisjoint(modules) for text in dotted)
 
 
 def _argparse_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:
@@ -69,6 +77,21 @@ def _argparse_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:
             default = options.get("default", {"store_true": False, "store_false": True}.get(options.get("action", "")))
             if default is not None and default is not _UNKNOWN:
                 yield str(flag).lstrip("-").replace("-", "_"), default
+
+
+def _class_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:
+    for kind in tree.body:
+        for node in ast.walk(kind) if isinstance(kind, ast.ClassDef) and "config" in kind.name.lower() else ():
+            if isinstance(node, ast.Assign) and (value := _literal(node.value)) is not _UNKNOWN:
+                yield syntax.last_name(node.targets[0]), value
+
+
+def _json_settings(folder: Path) -> dict[str, Any]:
+    for file in sorted([*folder.glob("*config*.json"), *folder.glob("config*/*.json")])[:1]:
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            if file.stat().st_size < reading.MAX_FILE_BYTES:
+                return dict(json.loads(file.read_bytes()))
+    return {}
 
 
 def _literal(node: ast.expr) -> Any:

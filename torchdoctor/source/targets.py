@@ -27,12 +27,13 @@ def expand(arguments: Sequence[str]) -> list[Target]:
 
 def _expand(argument: str) -> Iterator[Target]:
     if os.path.isdir(argument):
-        from torchdoctor.source.folders import source_files  # pathspec is slow to import
+        from torchdoctor.source import parts  # these bring pathspec, which is slow to import
+        from torchdoctor.source.folders import source_files
 
         files = list(itertools.islice(source_files(argument), MAX_SEARCHED + 1))
         if len(files) > MAX_SEARCHED:
             raise UsageError(f"{argument} is over the limit of {MAX_SEARCHED:,} source files: name a smaller folder")
-        yield from (Target(file, searched=True) for file in files if _may_hold_a_model(file))
+        yield from parts.marked([Target(file, searched=True) for file in files if _may_hold_a_model(file)])
         return
     named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
     location, name = (named[1], named[2]) if named else (argument, None)

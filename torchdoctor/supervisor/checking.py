@@ -7,7 +7,7 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
 from torchdoctor.records.evidence import Evidence, Sighting
 from torchdoctor.records.job import Job, Options, Target
-from torchdoctor.records.progress import Finished, Found, Gap, Resolved, Stage
+from torchdoctor.records.progress import Finished, Found, Gap, Resolved, Stage, Withdrawn
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
 from torchdoctor.supervisor.pool import Pool
 
@@ -39,7 +39,8 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                 progress(f"{job.target.name or 'file'}: {observation.name}")
             else:
                 seen[job.target] += _sightings(job, observation)
-    return [Evidence(model, options, tuple(seen[model])) for t in targets for model in models.get(t, (t,))]
+    gathered = (Evidence(model, options, tuple(seen[model])) for t in targets for model in models.get(t, (t,)))
+    return [evidence for evidence in gathered if not evidence.first(Withdrawn)]
 
 
 def _followers(job: Job) -> list[Job]:

@@ -14,6 +14,7 @@ from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
 from torchdoctor.worker.loading import arguments
 from torchdoctor.worker.loading.discovery import Candidate, Discovery, unchained
+from torchdoctor.worker.loading.guessing import Passthrough
 from torchdoctor.worker.loading.pristine import Pristine
 from torchdoctor.worker.loading.session import Session, impatient
 from torchdoctor.worker.tracing import sites
@@ -113,7 +114,7 @@ class Builder:
     def _from_text(self, init: str) -> tuple[Any, dict[str, Any]]:
         call = reading.parse_arguments(init)
         self.session.prepare(call)
-        helpers = {"torch": torch, "nn": nn, "namespace": types.SimpleNamespace}
+        helpers = {"torch": torch, "nn": nn, "namespace": types.SimpleNamespace, "passthrough": Passthrough}
         namespace = {**helpers, **vars(self.session.module), "arguments": lambda *args, **kwargs: (args, kwargs)}
         args, kwargs = eval(compile(ast.Expression(call), "<--init>", "eval"), namespace)
         return args, kwargs

@@ -74,9 +74,10 @@ class Discovery:
             used for name, node in self._classes.items() for used in self._names_behind(node) if used != name
         }
 
-    def outermost(self) -> list[Candidate]:
+    def outermost(self, parts: frozenset[str]) -> list[Candidate]:
+        """`parts` are exercised by other files' models."""
         chosen: dict[str, Candidate] = {}
-        covered = set(self._used_by_classes)
+        covered = self._used_by_classes.union(parts, *(self._names_behind(ast.Name(p, ast.Load())) for p in parts))
         for candidate in self._instances():
             if candidate.name not in chosen:
                 chosen[candidate.name] = candidate

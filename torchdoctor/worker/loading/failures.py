@@ -29,6 +29,7 @@ MAX_TEXT = 400
 _PACKED_REMEDY = "apply the layer to the sequence's data: `packed = packed._replace(data=layer(packed.data))`"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _DISTRIBUTIONS = {"cv2": "opencv-python", "PIL": "pillow", "sklearn": "scikit-learn", "skimage": "scikit-image"}
+_DISTRIBUTIONS |= {"absl": "absl-py", "bs4": "beautifulsoup4", "dotenv": "python-dotenv"}
 _DISTRIBUTIONS |= {"yaml": "pyyaml", "flash_attn": "flash-attn", "pytorch_lightning": "pytorch-lightning"}
 # Never suggest installing a stranger's package of the same name as the user's own module.
 _USUALLY_LOCAL = {"utils", "util", "model", "models", "config", "layers", "modules", "common", "src", "lib", "core"}
@@ -142,7 +143,8 @@ def holds_for_any_arguments(error: BaseException) -> bool:
     if isinstance(error, NameError):
         return not isinstance(error, UnboundLocalError)
     if isinstance(error, AttributeError):
-        return isinstance(error.obj, nn.Module | type(re)) or "Module.__init__()" in str(error)
+        is_own = isinstance(error.obj, nn.Module) and sites.is_users(layers.file_of(error.obj))
+        return is_own or isinstance(error.obj, type(re)) or "Module.__init__()" in str(error)
     return isinstance(error, TypeError) and "is not a Module subclass" in str(error)
 
 
@@ -211,7 +213,7 @@ def _touches_our_values(outcome: Outcome) -> bool:
 def _is_missing_attribute(error: BaseException) -> bool:
     frames = sites.frames_of(error)
     owner = frames[0].f_locals.get("self") if frames and frames[0].f_code.co_name == "__getattr__" else None
-    return isinstance(error, AttributeError) and isinstance(owner, nn.Module) and not layers.is_builtin(owner)
+    return isinstance(error, AttributeError) and isinstance(owner, nn.Module) and sites.is_users(layers.file_of(owner))
 
 
 def _is_misuse(error: BaseException) -> bool:

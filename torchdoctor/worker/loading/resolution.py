@@ -14,8 +14,9 @@ from torchdoctor.source import reading
 from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices import limits
-from torchdoctor.worker.loading import arguments, examples, failures, independence, subject
+from torchdoctor.worker.loading import examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
+from torchdoctor.worker.loading.guessing import Guesses
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.search import Outcome, Search
 from torchdoctor.worker.loading.subject import Subject
@@ -49,6 +50,7 @@ class Resolver:
         self._attempts: list[list[Outcome]] = []
         self._model: nn.Module | None = None
         self._givens: list[tuple[Given, ...]] = []
+        self._guesses: Guesses | None = None
         self._first_tried: tuple[Given, ...] = ()
         self._init_guessed = False
 
@@ -89,7 +91,8 @@ class Resolver:
             return
         if not callable(callee):
             raise NotAModel(f"`{builder.candidate.name}` is a {type(callee).__name__}, not a model")
-        for guess in [""] if isinstance(callee, nn.Module) else arguments.guesses(callee, known, builder.target.file):
+        self._guesses = None if isinstance(callee, nn.Module) else Guesses(callee, known, builder.target.file)
+        for guess in self._guesses or [""]:
             self._init_guessed = bool(guess)
             guessed = (Given("init", (guess,), "guess"),) if guess else ()
             yield (
@@ -112,6 +115,8 @@ class Resolver:
             self._report(given)
             raise Broken(cause, "construction")
         self._refused.append(cause)
+        if self._guesses:
+            self._guesses.learn(cause)
         return None
 
     def _is_from_another_statement(self, error: BaseException) -> bool:
@@ -140,6 +145,8 @@ class Resolver:
         search = Search(model, lambda: subject.build_again(self._builder, init, fits))
         if (specs := search.run()) is None:
             self._attempts.append(search.failures)
+            if self._guesses and (nearest := failures.furthest(search.failures).trial.error):
+                self._guesses.learn(nearest)
             return None
         self._report((*given, Given("input", specs, "guess" if specs else "defaults")))
         return Subject.load(self._builder, replace(recipe, inputs=specs, guessed=True), fits)

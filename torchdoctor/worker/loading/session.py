@@ -16,7 +16,7 @@ from torchdoctor.records.job import Target
 from torchdoctor.source import effects, reading, syntax
 from torchdoctor.source.program import FIRST_ITEM, Program, Scope, Statement, in_order
 from torchdoctor.worker import channel
-from torchdoctor.worker.loading import environment, siblings
+from torchdoctor.worker.loading import environment, pretrained, siblings
 from torchdoctor.worker.tracing import sites
 
 PATIENCE_SECONDS = 10
@@ -114,6 +114,7 @@ def open_program(target: Target) -> Program:
     sites.adopt(target.file)
     environment.prepare(target)
     siblings.install()
+    pretrained.install()
     return Program(reading.parse(target.file))
 
 

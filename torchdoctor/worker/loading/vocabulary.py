@@ -27,6 +27,7 @@ SCALES = (
     Scale(channels_in=3, features_in=256, width=256, classes=10, image=224, patch=16, heads=8, list_length=5),
 )
 
+VOCABULARY = 100
 _COUNT = r"(n|num|nb|no|number_of)_?"
 _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r".*(drop|pdrop).*|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
@@ -41,7 +42,8 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r".*patch_?(size|height|width|len)", lambda scale: scale.patch),
     (r".*(img|image|im|pic)_?(size|height|width|res\w*|dim)|.*resolution|height", lambda scale: scale.image),
     (r".*batch_?(size)?|bs|bsz", lambda _: 3),
-    (r".*(vocab|token|word|alphabet|symbol|char|user|item|embeddings|dict).*(?<!_dim)(?<!emb_size)|v", lambda _: 100),
+    (r".*(vocab|token|word|alphabet|symbol|char|user|item|embeddings|dict).*(?<!_dim)(?<!emb_size)|v",
+     lambda _: VOCABULARY),
     (r".*(seq\w*|len|length|positions?|position_embeddings|block_size|ctx|context\w*|timesteps|horizon)", lambda _: 64),
     (r"(?!.*(size|dim|width|unit)).*(layer|block|depth|level|stack|repeat|stage|step|iter|hop|scale|factor|ratio|mult|"
      r"expan|reduction|top_?k|order|degree).*|n|r", lambda _: 2),

@@ -115,6 +115,8 @@ def _is_deliberate(subject: Subject, origin: Origin | None, outputs: list[torch.
         return True
     if origin is None or origin.site is None:
         return False
+    if "softmax" in origin.name and subject.recipe.guessed and mentions.names_any(subject.files, r"gym(nasium)?|env"):
+        return True  # a policy that is given one state at a time
     is_product = origin.name.strip("_") in ("matmul", "mm", "einsum", "cdist")
     if origin.name == "batch_norm" or (is_product and any(output.shape == (count, count) for output in outputs)):
         return True

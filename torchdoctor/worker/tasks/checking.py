@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from torchdoctor.records.batch import NoSpread
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Resolved
-from torchdoctor.source import mentions, reading
+from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Resolved, Withdrawn
+from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import machine
@@ -37,12 +37,14 @@ def survey(job: Job) -> None:
     target = job.target
     session = Session(target, open_program(target))
     discovery = Discovery(session)
-    candidates = list(filter(None, [discovery.named(target.name)])) if target.name else discovery.outermost()
+    candidates = (
+        list(filter(None, [discovery.named(target.name)])) if target.name else discovery.outermost(target.parts)
+    )
     if len(candidates) > MAX_MODELS:
         channel.send(Gap(f"{len(candidates)} models is over the limit of {MAX_MODELS} for one file", total=True))
-    elif candidates or (target.searched and not session.failures):
+    elif candidates or target.searched:
         places = (reading.span_of(target.file, candidate.definition) for candidate in candidates)
-        models = (replace(target, name=c.name, at=at, searched=False) for c, at in zip(candidates, places, strict=True))
+        models = (replace(target, name=c.name, at=at) for c, at in zip(candidates, places, strict=True))
         channel.send(Found(tuple(models)))
     elif session.failures and not target.name:
         why = failures.summary(session.root_cause(next(iter(session.failures.values()))))
@@ -91,14 +93,17 @@ def examine(job: Job) -> None:
 
 def _resolve(job: Job) -> Subject | None:
     try:
-        return Resolver(Builder(job.target, open_program(job.target)), job.options).resolve()
+        builder = Builder(job.target, open_program(job.target))
+        return Resolver(builder, job.options).resolve()
     except NotAModel as error:
-        channel.send(Gap(str(error), total=True))
+        channel.send(Withdrawn() if job.target.searched else Gap(str(error), total=True))
     except (Unchecked, Broken) as failure:
         if failure.model is not None:
             sizes.weigh(failure.model)
         if isinstance(failure, Broken):
             channel.send(failures.describe(failure.error, failure.during))
+        elif syntax.last_name(builder.candidate.callee) in job.target.borrowed:
+            channel.send(Withdrawn())
         else:
             channel.send(Gap(str(failure), total=not failure.needs_gpu))
     return None

@@ -1,0 +1,62 @@
+"""How code uses a name, which tells what kind of value it expects."""
+
+import ast
+
+from torchdoctor.source import syntax
+
+_ITERATING = {"len", "enumerate", "zip", "list", "tuple", "sum", "reversed", "sorted", "prod", "pairwise"}
+
+
+class Uses:
+    """How a name is used in some code: bare, as an attribute, or as a string key."""
+
+    def __init__(self, name: str, tree: ast.AST) -> None:
+        self.called = self.called_bare = self.iterated = self.stored = self.optional = False
+        self.length = 0
+        self.compared_with: list[str] = []
+        self.attributes: dict[str, None] = {}
+        self.keys: dict[str, None] = {}
+        others = 0
+        for parent in ast.walk(tree):
+            for child in ast.iter_child_nodes(parent):
+                if _refers_to(child, name) and isinstance(getattr(child, "ctx", None), ast.Load):
+                    others += not self._note(parent, child)
+        self.stored_only = self.stored and not others
+
+    def _note(self, parent: ast.AST, use: ast.AST) -> bool:
+        match parent:
+            case ast.Call(func=function, args=arguments) if function is use:
+                self.called = True
+                self.called_bare |= not arguments
+            case ast.Call(func=function) if syntax.last_name(function) in _ITERATING:
+                self.iterated = True
+            case ast.Subscript(value=value, slice=ast.Constant(value=str(key))) if value is use:
+                self.keys[key] = None
+            case ast.Subscript(value=value, slice=index) if value is use:
+                self.iterated = True
+                if isinstance(index, ast.Constant) and isinstance(index.value, int) and index.value > 1:
+                    self.length = max(self.length, index.value + 1)
+            case ast.For(iter=value) | ast.comprehension(iter=value) | ast.Starred(value=value) if value is use:
+                self.iterated = True
+            case ast.BinOp(op=ast.Add(), left=ast.List()) | ast.BinOp(op=ast.Add(), right=ast.List()):
+                self.iterated = True
+            case ast.Assign(targets=[ast.Tuple(elts=parts)]):
+                self.iterated, self.length = True, len(parts)
+            case ast.Assign(targets=[ast.Attribute()]):
+                self.stored = True
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+                self.optional = True
+            case ast.Compare(comparators=[other]):
+                texts = (node.value for node in ast.walk(other) if isinstance(node, ast.Constant))
+                self.compared_with += [text for text in texts if isinstance(text, str)]
+            case ast.Attribute(attr=attribute):
+                self.attributes[attribute] = None
+            case _:
+                return False
+        return True
+
+
+def _refers_to(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Constant) and node.slice.value == name
+    return syntax.last_name(node) == name

@@ -1,0 +1,224 @@
+"""Guess a constructor's arguments, as the text of an `--init` flag, from how it uses them and what they are called."""
+
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from torchdoctor.source import mentions, reading, syntax
+from torchdoctor.source.call_sites import Project
+from torchdoctor.source.uses import Uses
+from torchdoctor.worker.loading import arguments, vocabulary
+from torchdoctor.worker.loading.discovery import is_module_class
+from torchdoctor.worker.loading.vocabulary import Scale
+from torchdoctor.worker.tracing import sites
+
+MAX_NESTING = 3
+MAX_LESSONS = 12
+Kind = Literal["list", "number", "whole", "tensor", "text", "layer", "callable", "settings"]
+_CONFIG = re.compile(r"(\w+_)?(config|cfg|conf|args|opts?|options|params|hparams|hps|hp|settings)")
+_SEQUENCE = re.compile(r".*(sizes|dims|widths|depths|_list|strides|mults|filters_per\w+)")
+_MODULE = re.compile(r"(\w+_)?(model|module|net|backbone|encoder|decoder|fn|layer|sublayer|base|head|embed)")
+_LINEAR_PARTS = {"weight", "bias", "in_features", "out_features"}
+
+
+class Passthrough(nn.Module):
+    """Stands in for a module that the constructor wants to be given: `passthrough()` in `--init`."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return next(iter((*args, *kwargs.values())))
+
+
+@dataclass
+class _Lessons:
+    """What failures have taught, for every later guess."""
+
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    tried: set[tuple[str, Kind]] = field(default_factory=set)
+    avoid_own_settings: bool = False
+
+
+class Guesses:
+    """Alternatives, likeliest first. One empty string if nothing needs guessing."""
+
+    def __init__(self, callee: Callable[..., Any], known: set[str], file: str) -> None:
+        self._callee, self._known, self._file = callee, known, file
+        self._lessons = _Lessons()
+        self._last: _Guesser | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        tried = set()
+        for scale, stated in (vocabulary.SCALES[0], self._stated()), *((scale, {}) for scale in vocabulary.SCALES):
+            while True:
+                self._last = _Guesser(scale, self._file, stated, self._lessons)
+                if (guess := self._last.call(self._callee, self._known)) in tried:
+                    break
+                tried.add(guess)
+                yield guess
+
+    def _stated(self) -> dict[str, Any]:
+        if all(parameter.name in self._known for parameter in arguments.required(self._callee)):
+            return {}
+        project, name = Project(self._file), getattr(self._callee, "__name__", "")
+        names: dict[int | str, str] = dict(enumerate(arguments.signature_of(self._callee).parameters))
+        passed = {names.get(key, str(key)): value for key, value in project.arguments_for(name).items()}
+        return project.settings_for(name) | passed
+
+    def learn(self, error: BaseException) -> None:
+        """If the error shows that a guess was the wrong kind of thing, the next one is made with another."""
+        places, lessons = sites.raised_at(error), self._lessons
+        if self._last is None or len(lessons.tried) >= MAX_LESSONS:
+            return
+        if self._last.own_settings and not any(site.code.co_name == "forward" for site in places):
+            lessons.avoid_own_settings = True
+            return
+        for site in places:
+            node = mentions.node_at(site.span)
+            named = [syntax.last_name(inner) for inner in ast.walk(node)] if node else []
+            for name in filter(self._last.guessed.__contains__, named):
+                if (kind := _kind_wanted(error, self._last.guessed[name])) and (name, kind) not in lessons.tried:
+                    lessons.tried.add((name, kind))
+                    lessons.kinds[name] = kind
+                    return
+
+
+def _kind_wanted(error: BaseException, guess: str) -> Kind | None:
+    text, is_list, is_number = str(error), guess.startswith(("[", "(")), guess[0].isdigit()
+    if isinstance(error, AttributeError) and error.name:
+        if error.name in _LINEAR_PARTS:
+            return "layer"
+        return "tensor" if hasattr(torch.Tensor, error.name) else "text" if hasattr(str, error.name) else "settings"
+    if isinstance(error, TypeError):
+        if re.search("no len|not iterable|not subscriptable|unpack|concatenate|iterable, not", text):
+            return None if is_list else "list"
+        if "not callable" in text or "Module subclass" in text:
+            return "callable"
+        if is_number and "." in guess and re.search("float|integer", text):
+            return "whole"
+        if "'str'" in text or "str," in text:
+            return "text" if is_number else "number"
+        return None if is_number else "number"
+    return None
+
+
+class _Guesser:
+    def __init__(self, scale: Scale, file: str, stated: dict[str, Any], lessons: _Lessons) -> None:
+        self._scale, self._stated, self._lessons = scale, stated, lessons
+        self._file_tree, self._depth = reading.tree_or_empty(file), 0
+        self.guessed: dict[str, str] = {}
+        self.own_settings = False  # a class of the file's stands in for a config
+
+    def call(self, callee: Callable[..., Any], known: set[str]) -> str:
+        namespace = vars(sys.modules.get(callee.__module__, sys))
+        tree = arguments.source_tree(callee)
+        missing = [parameter for parameter in arguments.required(callee) if parameter.name not in known]
+        return ", ".join(f"{p.name}={self._value(p.name, _annotation(p), tree, namespace)}" for p in missing)
+
+    def _instance(self, kind: type, name: str) -> str:
+        self._depth += 1
+        try:
+            return f"{name}({self.call(kind, set())})" if self._depth <= MAX_NESTING else "None"
+        finally:
+            self._depth -= 1
+
+    def _value(self, name: str, annotation: str, tree: ast.AST, namespace: dict[str, Any]) -> str:
+        uses, learned = Uses(name, tree), self._lessons.kinds.get(name)
+        guess = (
+            self._of_kind(learned, name, uses, namespace) if learned else self._first(name, annotation, uses, namespace)
+        )
+        self.guessed[name] = guess
+        return guess
+
+    def _first(self, name: str, annotation: str, uses: Uses, namespace: dict[str, Any]) -> str:
+        lowered = name.lower()
+        if (kind := _own_classes(namespace).get(annotation)) and not self._lessons.avoid_own_settings:
+            self.own_settings |= not is_module_class(kind)
+            return self._instance(kind, annotation)
+        if lowered == "device":
+            return "'cuda'"  # stands for whichever device is being probed
+        if name in self._stated and not uses.called and not _CONFIG.fullmatch(lowered):
+            return repr(self._stated[name])
+        if lowered == "dtype":
+            return "torch.float32"
+        if uses.optional and not uses.called:
+            return "None"
+        if uses.compared_with:
+            return repr(uses.compared_with[0])
+        if annotation in ("int", "float"):
+            return self._of_kind("whole" if annotation == "int" else "number", name, uses, namespace)
+        if annotation == "bool" or (vocabulary.is_flag(name) and not uses.attributes):
+            return "False" if re.search("pretrained|verbose|inplace|cuda|return", lowered) else "True"
+        if described := self._object(name, annotation, uses, namespace):
+            return described
+        if lowered.endswith("shape"):
+            return f"(3, {self._scale.image}, {self._scale.image})"
+        is_list = uses.iterated or _SEQUENCE.fullmatch(lowered) or re.match("list|tuple|sequence", annotation.lower())
+        return self._of_kind("list" if is_list else "text" if annotation == "str" else "number", name, uses, namespace)
+
+    def _of_kind(self, kind: Kind, name: str, uses: Uses, namespace: dict[str, Any]) -> str:
+        scale, number = self._scale, vocabulary.number_for(name.removesuffix("_list"), self._scale)
+        if kind == "list":
+            step = "kernel" in name and scale is vocabulary.SCALES[0]
+            return repr([number + index * step for index in range(uses.length or scale.list_length)])
+        if kind == "tensor":
+            is_table = re.search("emb|weights|vectors|matrix", name)
+            return f"torch.randn({f'{vocabulary.VOCABULARY}, ' if is_table else ''}{scale.width})"
+        if kind == "settings":
+            return self._config(name, namespace) or "None"
+        others = {"text": repr(name), "layer": f"nn.Linear({scale.width}, {scale.width})", "callable": "passthrough()"}
+        return others.get(kind) or repr(number if kind == "number" or isinstance(number, int) else 2)
+
+    def _object(self, name: str, annotation: str, uses: Uses, namespace: dict[str, Any]) -> str | None:
+        lowered, modules = name.lower(), {k: v for k, v in _own_classes(namespace).items() if is_module_class(v)}
+        if re.fullmatch(r"(\w+_)?(act|activation|nonlinearity|nonlin)(_\w+)?", lowered):
+            if not uses.called and not uses.stored:
+                return "'relu'"
+            return "nn.ReLU" if uses.called_bare or re.search("layer|cls|class", lowered) else "nn.ReLU()"
+        if re.fullmatch(r"norm(_layer|_cls)?", lowered) and uses.called:
+            return "nn.Identity"
+        if re.fullmatch(r"block(_?(cls|class|type))?", lowered):
+            return next((key for key in modules if re.search("block|neck", key, re.IGNORECASE)), None)
+        if _CONFIG.fullmatch(lowered):
+            return self._config(name, namespace)
+        if uses.called or "Module" in annotation or (_MODULE.fullmatch(lowered) and uses.stored_only):
+            twins = [key for key in modules if key.lower().endswith(lowered.replace("_", ""))]
+            return self._instance(modules[twins[0]], twins[0]) if twins else "passthrough()"
+        return None
+
+    def _config(self, name: str, namespace: dict[str, Any]) -> str | None:
+        """The file's own class of settings, else an object with whatever the file reads from one of this name."""
+        uses = Uses(name, self._file_tree)
+        for key, kind in () if self._lessons.avoid_own_settings or uses.keys else _own_classes(namespace).items():
+            if re.search("Config|Args|Params|Settings|Options|Cfg", key) and not is_module_class(kind):
+                self.own_settings = True
+                return self._instance(kind, key)
+        if not (uses.keys or uses.attributes) or self._depth >= MAX_NESTING:
+            return None
+        self._depth += 1
+        fields = {key: self._value(key, "", self._file_tree, namespace) for key in uses.keys or uses.attributes}
+        self._depth -= 1
+        if uses.keys:
+            return "{" + ", ".join(f"{key!r}: {value}" for key, value in fields.items()) + "}"
+        return f"namespace({', '.join(f'{key}={value}' for key, value in fields.items())})"
+
+
+def _own_classes(namespace: dict[str, Any]) -> dict[str, type]:
+    """Those of the file, then those that it imports from the user's other files."""
+    classes = {key: value for key, value in namespace.items() if isinstance(value, type)}
+    files = {key: getattr(sys.modules.get(kind.__module__), "__file__", None) or "<" for key, kind in classes.items()}
+    ours = [key for key in classes if sites.is_users(files[key])]
+    return {key: classes[key] for key in sorted(ours, key=lambda key: files[key] != namespace.get("__file__"))}
+
+
+def _annotation(parameter: inspect.Parameter) -> str:
+    if parameter.annotation is parameter.empty:
+        return ""
+    given = parameter.annotation
+    text = (given if isinstance(given, str) else inspect.formatannotation(given)).strip("'\"")
+    return text.rpartition(".")[2] if re.fullmatch(r"[\w.]+", text) else text.removeprefix("typing.")
