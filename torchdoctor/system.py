@@ -20,6 +20,11 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def affordable_workers() -> int:
+    """One for each core, so long as each can have 2 GiB."""
+    return max(min(usable_cores(), int(psutil.virtual_memory().total) >> 31), 1)
+
+
 def lead_process_group() -> None:
     if sys.platform != "win32":
         with contextlib.suppress(PermissionError):

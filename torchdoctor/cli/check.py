@@ -25,6 +25,9 @@ def check(
         int | None, typer.Option(min=1, max=options.MAX_STEPS, metavar="N", help="Training iterations: 5 unless set.")
     ] = None,
     timeout: options.Timeout = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=256, metavar="N", help="Workers at once: one for each core unless set.")
+    ] = None,
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     format: options.Format = "text",
@@ -60,6 +63,7 @@ def check(
         simulate=simulate,
         steps=steps or settings.steps,
         timeout=timeout or settings.timeout,
+        jobs=jobs,
         init=init,
         inputs=tuple(inputs or ()),
         budget=options.budget(*settings.budget(gpu, gpu_memory)),

@@ -29,6 +29,7 @@ class Options:
     simulate: bool = False
     steps: int = 5
     timeout: float = 300
+    jobs: int | None = None  # workers at once
     init: str | None = None
     inputs: tuple[str, ...] = ()
     budget: int | None = None

@@ -5,6 +5,7 @@ import re
 
 from torchdoctor.source.syntax import FUNCTIONS, bound_names, dotted, last_name, root_name, run_now
 
+ENDINGS = ("exits", "loops without a bound")
 _LENGTHY = {"backward": "trains", "step": "trains", "fit": "trains", "sleep": "waits", "input": "waits for input"}
 _OUTWARD = [
     (re.compile(r"(sys\.|os\._)?(exit|quit)|os\.(abort|kill)"), "exits"),

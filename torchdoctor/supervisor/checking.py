@@ -19,7 +19,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
     seen: dict[Target, list[Sighting]] = {target: [] for target in targets}
     models: dict[Target, tuple[Target, ...]] = {}
     claimed: set[Target] = set()
-    with Pool() as pool:
+    with Pool(options.jobs) as pool:
         for target in targets:
             try:
                 pool.submit(Job("survey", target, options, libraries=heavy_imports(parse(target.file))))

@@ -41,7 +41,7 @@ class Pool:
 
     def __init__(self, width: int | None = None) -> None:
         self._launcher = launcher.obtain()
-        self._width = width or min(system.usable_cores(), 8)
+        self._width = width or system.affordable_workers()
         self._waiting: dict[Target, list[Job]] = {}
         self._order: dict[Target, int] = {}
         self._running: list[_Running] = []

@@ -78,6 +78,14 @@ class Session:
             error = self.failures[max(failed, key=lambda statement: error.name in statement.binds)]  # type: ignore[attr-defined]
         return error
 
+    def skipped_endings(self) -> list[siblings.Skipped]:
+        """Where Python itself would never have got past, had it run the file from the top."""
+        last = max((s.position for s in self._attempted if s.scope is self.program.top), default=0)
+        unavoidable = (s for s in self.program.statements[:last] if s.scope is self.program.top and not s.guards)
+        return [siblings.Skipped(self.file, s.node, str(s.hazard)) for s in unavoidable if s.hazard in effects.ENDINGS][
+            :1
+        ]
+
     def _visible(self, scope: Scope) -> dict[str, Any]:
         if scope is self.program.top:
             return self._locals[scope]

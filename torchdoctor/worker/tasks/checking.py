@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torchdoctor.records.batch import NoSpread
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Resolved, Withdrawn
+from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Remark, Resolved, Withdrawn
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices import violations
@@ -61,6 +61,8 @@ def examine(job: Job) -> None:
     if (subject := _resolve(job)) is None:
         return
     sizes.weigh(subject.model)
+    for skipped in subject.builder.session.skipped_endings():
+        channel.send(Remark(str(skipped)))
     named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
     channel.send(Mentioned(named))
     numerics.clean_inputs(subject)
