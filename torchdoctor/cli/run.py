@@ -1,12 +1,16 @@
 """`torchdoctor run`."""
 
+import contextlib
+import os
+import sys
 from typing import Annotated
 
 import typer
 
 from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
-from torchdoctor.records.job import Options, Script
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.job import Options, Script, Target
 from torchdoctor.source import scripts
 from torchdoctor.supervisor import running
 
@@ -68,9 +72,44 @@ def run(
         timeout=timeout or settings.timeout,
         budget=options.budget(*settings.budget(gpu, gpu_memory)),
     )
-    script = Script(arguments, named, allow_writes, allow_network, ranks)
-    with destinations.progress(settings) as show:
-        evidence = running.gather(target, script, chosen, show)
+    script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks))
+    try:
+        evidence = _gather(target, script, chosen, destinations.progress(settings), quiet, verbose)
+    except running.Interrupted as interrupted:
+        destinations.deliver(diagnosis.diagnose("run", [interrupted.evidence], policy))
+        raise
     report = diagnosis.diagnose("run", [evidence], policy)
     destinations.deliver(report)
     raise typer.Exit(report.exit_status)
+
+
+def _ranks(asked: int | None) -> int | None:
+    """Under torchrun, the first process of each machine watches all its ranks, so that there is one report."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return asked
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        raise typer.Exit
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _gather(target: Target, script: Script, chosen: Options, progress: contextlib.AbstractContextManager[running.Progress], quiet: bool, verbose: bool) -> Evidence:
+    """The spinner gives way to the script's own output."""
+    last = b"\n"
+    with contextlib.ExitStack() as spinner:
+        show = spinner.enter_context(progress)
+
+        def echo(data: bytes) -> None:
+            nonlocal last
+            if quiet:
+                return
+            if sys.stderr.isatty() and not verbose:
+                spinner.close()
+            sys.stderr.buffer.write(data)
+            sys.stderr.flush()
+            last = data[-1:]
+
+        try:
+            return running.gather(target, script, chosen, show, echo)
+        finally:
+            if last != b"\n":  # a progress bar that was stopped half way
+                print(file=sys.stderr)

@@ -10,6 +10,7 @@ from torchdoctor.records.memory import Iterations
 from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
 from torchdoctor.records.units import format_size
+from torchdoctor.reporters import course
 from torchdoctor.reporters.console import sparkline, text
 from torchdoctor.source import places
 
@@ -22,6 +23,8 @@ def rows(target: TargetReport) -> Iterator[Row]:
     yield from given_rows(target.given)
     if target.parameters:
         yield "size", _size(target)
+    if target.course:
+        yield from course.rows(target.course)
     if target.iterations:
         yield "memory", _memory(target.iterations)
     if repeats := target.repeats:

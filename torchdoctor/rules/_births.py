@@ -18,18 +18,24 @@ def fault(seen: NonFinite, severity: Severity) -> Fault:
     born = seen.born
     doer = f"the backward of `{born.title}`" if seen.in_backward else f"`{born.title}`"
     steps = [f"`{step.title}` ({places.line(step.at)})" for step in seen.path if step.at]
-    path = f"it reaches {seen.reached}" + (f" through {', '.join(steps)}" if steps else "")
+    path = (f"through {', '.join(steps)}, " if steps else "") + f"it reaches {seen.reached}"
     if seen.in_backward:
         label = "forward is finite here, but its gradient is not"
     else:
         label = f"given {seen.operands}" if seen.operands else f"{seen.value} is born here"
+    when = f" at step {seen.step}" if seen.step else ""
+    notes, remedy = [path], _FOR_MASKS if seen.mask else _remedy(seen)
+    if seen.losses:
+        notes.append(f"training had diverged: the loss grew from {seen.losses[0]:.3g} to {seen.losses[1]:.3g}")
+        remedy = "lower the learning rate, normalise the data, or clip the gradients"
+    mask = (Related(seen.mask.at, "the infinity is written here"),) if seen.mask else ()
     return Fault(
-        f"{seen.value} is born in {doer}" + (f" for {seen.edge}" if seen.edge else ""),
+        f"{seen.value} is born in {doer}" + (f" for {seen.edge}" if seen.edge else "") + when,
         at=born.at,
         label=label,
-        notes=(path,),
-        related=(Related(seen.mask.at, "the infinity is written here"),) if seen.mask else (),
-        help=_FOR_MASKS if seen.mask else _remedy(seen),
+        notes=tuple(notes),
+        related=(*mask, Related(seen.optimizer, "the learning rate is set here")),
+        help=remedy,
         severity=severity,
     )
 

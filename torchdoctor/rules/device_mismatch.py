@@ -16,23 +16,29 @@ from collections.abc import Iterator
 from torchdoctor.records.device import Mismatch
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.gradient import BuiltInForward
+from torchdoctor.records.loop import DroppedMove
 from torchdoctor.records.report import Family, Fault, Related
 from torchdoctor.rules import _strays, rule
 
 
 @rule(Family.DEVICE)
 def device_mismatch(evidence: Evidence) -> Iterator[Fault]:
-    struck = set()
+    struck, dropped = set(), {move.operation.at for move in evidence.of(DroppedMove)}
     for mismatch in evidence.of(Mismatch):
         holder, source, stray = mismatch.holder, mismatch.source, mismatch.stray
         if holder and holder.kind not in ("registered", "fresh"):
             continue  # the rules for what is unregistered have it
+        if source and source.at in dropped:
+            continue
         if mismatch.operation.at in struck or (holder and _is_rebuilt(evidence, mismatch)):
             continue
         struck.add(mismatch.operation.at)
         if holder:
             message, at = f"`{holder.path}` is on {stray.device} and its input is not", holder.at
             label, remedy = "this layer is never moved", "build it in `__init__`, or move it with `.to(device)`"
+        elif mismatch.handed_over:
+            message, at = f"a batch stays on {stray.device} when the model has moved", mismatch.handed_over
+            label, remedy = f"{stray} is still on {stray.device} here", "move each batch: `x = x.to(device)`"
         else:
             message, at = f"a tensor on {stray.device} meets one on another device", source.at if source else None
             label = f"{stray} is {'moved to' if source and source.name in ('cpu', 'to') else 'made on'} {stray.device}"

@@ -25,13 +25,25 @@ from torchdoctor.rules import rule
 def graph_carried_over(evidence: Evidence) -> Iterator[Fault]:
     unregistered = {stray.holder.path for stray in evidence.of(Unregistered)}
     for carried in evidence.of(CarriedGraph):
-        if carried.holder not in unregistered:
+        if carried.shared:
+            yield Fault(
+                "backward goes through a graph that an earlier backward has freed",
+                at=carried.stored,
+                label="the two losses share part of their graph",
+                related=(Related(carried.freed, "this one frees it"),),
+                help="add the losses and call backward once, or `.detach()` what the second should not train",
+                for_any_input=True,
+            )
+        elif not any(f".{carried.holder}".endswith(f".{path}") for path in unregistered):
             yield Fault(
                 f"{f'`{carried.holder}`' if carried.holder else 'a tensor'} carries an old graph into the next step",
                 at=carried.stored or carried.struck,
                 label="computed once, from parameters" if carried.from_init else "kept with its graph",
                 notes=("the second backward fails, because the first has freed that graph",),
-                related=(Related(carried.struck, "the next step uses it here"),),
+                related=(
+                    Related(carried.struck, "the next step uses it here"),
+                    Related(carried.freed, "this backward frees its graph"),
+                ),
                 help="compute it in forward" if carried.from_init else "keep its `.detach()` instead",
                 for_any_input=True,
             )

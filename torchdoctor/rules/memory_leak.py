@@ -41,6 +41,9 @@ def memory_leak(evidence: Evidence) -> Iterator[Fault]:
         )
         if idle and idle.bytes_per_step > first.bytes_per_step:
             notes.append(f"without backward, as in validation, it is {format_size(idle.bytes_per_step)} a step")
+        if (budget := evidence.options.budget) and first.steps and first.bytes_per_step:
+            last = first.steps + (budget - first.peak) // first.bytes_per_step + 1
+            notes.append(f"at this rate the budget of {format_size(budget)} runs out at step {max(last, 1):,}")
         grows = f"{format_size(first.bytes_per_step)} more" if first.bytes_per_step else "one more graph"
         yield Fault(
             f"`{first.holder}` {'keeps every graph alive' if first.nodes_per_step else 'grows with every step'}",

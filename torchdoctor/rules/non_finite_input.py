@@ -2,7 +2,8 @@
 
 ## Why it matters
 No change to the model cures that. Under `check` it is a note, since the file may plant it on purpose: the values are
-replaced, so that the model's own faults can still be found.
+replaced, so that the model's own faults can still be found. Under `run` it is an error once it reaches the loss
+or the weights.
 
 ## Example
     x = torch.tensor([[1.0, float("nan")]])
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.numerics import NonFiniteInput
-from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import rule
 
 
@@ -23,9 +24,11 @@ from torchdoctor.rules import rule
 def non_finite_input(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(NonFiniteInput):
         yield Fault(
-            f"the input `{seen.name}` already holds NaN",
+            f"{f'the input `{seen.name}`' if seen.name else 'the data'} already holds {seen.value}",
             at=seen.at,
-            label=f"{seen.count:,} of {seen.total:,} values",
+            label=f"{seen.count:,} of {seen.total:,} values" if seen.total else "",
+            notes=(f"at step {seen.step} it reaches {seen.reached}",) if seen.reached else (),
+            related=(Related(seen.used, "it is used here"),),
             help="drop or fill those values before they reach the model",
-            severity=Severity.NOTE,
+            severity=Severity.ERROR if seen.reached else Severity.NOTE,
         )

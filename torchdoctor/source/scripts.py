@@ -36,11 +36,11 @@ def locate(words: Sequence[str], module: str | None = None) -> tuple[Target, tup
 def accelerators(target: Target, arguments: Sequence[str]) -> tuple[str, ...]:
     """Those that the script, its arguments or the files beside it name, with the one that it would use first."""
     flagged = {word for argument in arguments for word in argument.replace("=", "-").split("-")} & {"mps"}
-    named = flagged.union(*map(mentions.accelerators, _own_files(target)))
+    named = flagged.union(*map(mentions.accelerators, own_files(target)))
     return tuple(sorted(named, reverse=bool(flagged) or sys.platform == "darwin"))
 
 
-def _own_files(target: Target) -> list[str]:
+def own_files(target: Target) -> list[str]:
     files, root = [target.file], os.getcwd() if target.module else os.path.dirname(target.file)
     for file in files:
         if len(files) < MAX_FILES:

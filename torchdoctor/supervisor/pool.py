@@ -14,13 +14,16 @@ from torchdoctor.records import wire
 from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
 from torchdoctor.records.job import Job, Target
+from torchdoctor.records.loop import Printed
 from torchdoctor.records.progress import Finished, Gap, Stage
+from torchdoctor.records.units import MIB
 from torchdoctor.source import places
 from torchdoctor.supervisor import launcher
 from torchdoctor.supervisor.stacks import innermost_user_frame
 
 POLL_SECONDS = 0.004
 STACK_SECONDS = 0.2
+MAX_OUTPUT = 64 * MIB
 
 
 class WorkerError(Exception):
@@ -34,6 +37,7 @@ class _Running:
     reader: wire.Reader
     pid: int | None = None
     stage: str = "starting"
+    printed: int = 0  # how far its output has been read
 
 
 class Pool:
@@ -90,7 +94,9 @@ class Pool:
             self._launcher.launch(folder)
 
     def _attend(self, running: _Running) -> Iterator[Observation]:
-        for record in running.reader.receive():
+        records = running.reader.receive()
+        yield from _output(running)  # after the records, so that all that was printed before the last one is there
+        for record in records:
             if isinstance(record, wire.Started):
                 running.pid = record.pid
                 continue
@@ -113,6 +119,18 @@ class Pool:
         running.reader.close()
         self._running.remove(running)
         shutil.rmtree(running.folder, ignore_errors=True)
+
+
+def _output(running: _Running) -> Iterator[Printed]:
+    path = os.path.join(running.folder, wire.OUTPUT)
+    if running.job.task == "run" and os.path.exists(path) and os.path.getsize(path) > running.printed:
+        with open(path, "r+b") as file:
+            file.seek(running.printed)
+            data = file.read(MAX_OUTPUT)
+            running.printed += len(data)
+            if running.printed >= MAX_OUTPUT:  # a script that prints for ever must not fill the disk
+                running.printed = file.truncate(0)
+        yield Printed(data)
 
 
 def _death(running: _Running, code: int) -> Died:

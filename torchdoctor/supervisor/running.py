@@ -1,21 +1,115 @@
-"""The order of work for `run`: the script, once on each device."""
+"""The order of work for `run`: the script once on each device, and what it sends merged into one account."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
+from torchdoctor.records.common import Observation
 from torchdoctor.records.evidence import Evidence, Sighting
 from torchdoctor.records.job import Job, Options, Script, Target
-from torchdoctor.records.progress import Stage
+from torchdoctor.records.loop import Course, CutInDoubt, Diverted, Printed, Standing, Step
+from torchdoctor.records.progress import Finished, Gap, OnDevice, Remark, Stage
 from torchdoctor.supervisor.pool import Pool
 
+Progress = Callable[[str], None]
+Echo = Callable[[bytes], None]
+_RUN_AGAIN = Remark("the script failed after a DataLoader was cut short, so it was run again with whole epochs")
 
-def gather(target: Target, script: Script, options: Options, progress: Callable[[str], None]) -> Evidence:
-    seen = []
-    with Pool(width=1) as pool:
-        for device in options.devices:
-            pool.submit(Job("run", target, options, device, script=script))
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl+C, with what had been seen by then."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__()
+        self.evidence = evidence
+
+
+@dataclass
+class _Account:
+    """Of one job."""
+
+    seen: list[Observation] = field(default_factory=list)
+    standing: dict[int, tuple[Observation, ...]] = field(default_factory=dict)
+    steps: dict[int, Step] = field(default_factory=dict)
+    writes: dict[str, None] = field(default_factory=dict)
+    stage: str = "starting"
+
+    def add(self, observation: Observation) -> None:
+        if isinstance(observation, Standing):
+            self.standing[observation.rank] = observation.observations
+        elif isinstance(observation, Step):
+            if self.steps and next(iter(self.steps.values())).kind != observation.kind:
+                self.steps.clear()  # it has turned out to train after all
+            self.steps[observation.number] = observation
+        elif isinstance(observation, Diverted):
+            self.writes[observation.path] = None
+        elif isinstance(observation, Stage):
+            self.stage = observation.name
+        else:
+            self.seen.append(observation)
+
+    def course(self) -> Course:
+        standing = self.standing[min(self.standing)] if self.standing else ()
+        course = next((seen for seen in standing if isinstance(seen, Course)), Course())
+        return replace(course, steps=tuple(self.steps.values()), writes=tuple(self.writes))
+
+    def observations(self) -> Iterator[Observation]:
+        yield self.course()
+        yield from self.seen
+        for rank in sorted(self.standing):
+            yield from (seen for seen in self.standing[rank] if not isinstance(seen, Course))
+
+
+def gather(target: Target, script: Script, options: Options, progress: Progress, echo: Echo) -> Evidence:
+    jobs = [Job("run", target, options, device, script=script) for device in options.devices]
+    accounts = {job: _Account() for job in jobs}
+    try:
+        _perform(accounts, 1, progress, echo)
+    except KeyboardInterrupt:
+        for account in accounts.values():
+            if Finished() not in account.seen:
+                account.add(Gap(f"interrupted while {account.stage}"))
+        raise Interrupted(_evidence(accounts)) from None
+    return _evidence(accounts)
+
+
+def gather_each(jobs: Sequence[Job], width: int | None = None) -> list[Evidence]:
+    """Many scripts from one warm worker, with their output dropped."""
+    accounts = {job: _Account() for job in jobs}
+    _perform(accounts, width, lambda _: None, lambda _: None)
+    return [_evidence({job: account}) for job, account in accounts.items()]
+
+
+def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progress, echo: Echo) -> None:
+    asked_as = {job: job for job in accounts}
+    with Pool(width) as pool:
+        for job in accounts:
+            pool.submit(job)
         for job, observation in pool.results():
+            if isinstance(observation, Printed):
+                echo(observation.data)
+            elif isinstance(observation, CutInDoubt) and job in asked_as:
+                whole = replace(job, script=replace(job.script, cut_loaders=False))
+                asked_as[whole] = asked_as.pop(job)
+                accounts[job] = _Account([_RUN_AGAIN])
+                pool.submit(whole)
+            elif job in asked_as:
+                accounts[asked_as[job]].add(observation)
             if isinstance(observation, Stage):
                 progress(observation.name)
+
+
+def _evidence(accounts: dict[Job, _Account]) -> Evidence:
+    sightings, devices = [], []
+    for job, account in accounts.items():
+        device, observations = job.device, list(account.observations())
+        if not account.standing and not account.seen:
+            observations.append(Gap(f"the time was spent before the script could run on {device} (--timeout)"))
+        elif not account.course().on_accelerator and account.course().ending != "stopped" and device != "cpu":
+            if job.options.devices_chosen:
+                observations.append(Gap(f"the script never moves anything to {device}, so that was not checked"))
             else:
-                seen.append(Sighting(job.device, observation))
-    return Evidence(target, options, tuple(seen))
+                device = "cpu"
+                observations = [OnDevice(False) if isinstance(seen, OnDevice) else seen for seen in observations]
+        devices.append(device)
+        sightings += [Sighting(device, observation) for observation in observations]
+    return Evidence(job.target, replace(job.options, devices=tuple(devices)), tuple(sightings))

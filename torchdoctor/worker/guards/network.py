@@ -2,13 +2,21 @@
 
 import ipaddress
 import os
+import re
 import socket
+import subprocess
 from typing import Any
+
+blocked: list[str] = []  # libraries often swallow the refusal, and fail later in words of their own
+_DOWNLOAD = re.compile(r"\b(?:wget|curl|git|gdown|aria2c|gsutil|aws|rclone)\b.*?\b\w+://(?:[^\s/@]*@)?([\w.-]+)")
+# These log from a process of their own, which the guard does not reach.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "NEPTUNE_MODE": "offline", "CLEARML_OFFLINE_MODE": "1"}
 
 
 class NetworkBlocked(OSError):
     def __init__(self, host: object) -> None:
         super().__init__(f"torchdoctor blocked a connection to {host}")
+        blocked.append(str(host))
 
 
 def is_local(host: Any) -> bool:
@@ -26,7 +34,8 @@ def block() -> None:
     # A proxy on this machine would carry requests out, and the hub's client retries for minutes before giving up.
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(_OFFLINE)
+    _guard_commands()
 
     def guard_method(name: str) -> None:
         real = getattr(socket.socket, name)
@@ -52,3 +61,23 @@ def block() -> None:
         guard_method(method)
     for lookup in "getaddrinfo", "gethostbyname", "gethostbyname_ex":
         guard_lookup(lookup)
+
+
+def _guard_commands() -> None:
+    """A program that the script starts is out of reach, so one that is plainly a download is not started."""
+    real_system, real_popen = os.system, subprocess.Popen.__init__
+
+    def vet(command: Any) -> None:
+        words = command if isinstance(command, list | tuple) else [command]
+        if (download := _DOWNLOAD.search(" ".join(map(str, words))[:4096])) and not is_local(download[1]):
+            raise NetworkBlocked(download[1])
+
+    def system(command: Any) -> int:
+        vet(command)
+        return real_system(command)
+
+    def popen(self: Any, args: Any, *rest: Any, **options: Any) -> None:
+        vet(args)
+        real_popen(self, args, *rest, **options)
+
+    os.system, subprocess.Popen.__init__ = system, popen  # type: ignore[method-assign]

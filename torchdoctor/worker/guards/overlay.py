@@ -3,11 +3,14 @@
 import builtins
 import errno
 import functools
+import importlib.util
 import io
 import os
 import pathlib
 import shutil
 import stat
+import sys
+import tarfile
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +18,7 @@ import torch
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _open, _stat, _lstat, _mkdir, _listdir, _scandir = io.open, os.stat, os.lstat, os.mkdir, os.listdir, os.scandir
+_chdir, _getcwd = os.chdir, os.getcwd
 _rename, _unlink, _rmdir, _rmtree = os.replace, os.unlink, os.rmdir, shutil.rmtree
 
 
@@ -31,10 +35,12 @@ def _error(code: int, path: Any) -> OSError:
 
 
 class Overlay:
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, announce: Callable[[str], None]) -> None:
+        self._announce = announce  # each file that is written or removed
         self._exempt = (scratch + os.sep, "/dev/", "/proc/")
         self._root = os.path.join(scratch, "files")
         self._deleted: set[str] = set()
+        self._is_in_shadow = False  # the working folder is one that the script made
 
     def for_reading(self, path: Any) -> Any:
         if (full := self._covered(path)) is None:
@@ -43,7 +49,7 @@ class Overlay:
         mode = _mode(shadow)
         if self._is_deleted(full) or (mode and not (stat.S_ISDIR(mode) and _mode(full))):
             return shadow
-        return path
+        return full if self._is_in_shadow else path
 
     def for_writing(self, path: Any, keep_content: bool = True) -> Any:
         if (full := self._covered(path)) is None:
@@ -60,18 +66,29 @@ class Overlay:
                     shutil.copyfileobj(original, copy)
         return shadow
 
+    def for_changing(self, path: Any, keep_content: bool = True) -> Any:
+        """For a file that the user would have seen change."""
+        shadow = self.for_writing(path, keep_content)
+        if full := self._covered(path):
+            self._announce(full)
+        return shadow
+
     def install(self) -> None:
-        builtins.open = io.open = self._open
-        real_open, real_save = os.open, torch.save
+        builtins.open = io.open = tarfile.bltn_open = self._open  # type: ignore[attr-defined]
+        real_open = os.open
         replacements: dict[str, Any] = {
             "open": lambda path, flags, *a, **k: real_open(self._for_flags(path, flags, k), flags, *a, **k),
+            "chdir": self._chdir,
+            "getcwd": lambda: _getcwd().removeprefix(self._root) if self._is_in_shadow else _getcwd(),
             "listdir": self._listdir,
             "scandir": self._scandir,
             "rename": self._rename,
             "replace": self._rename,
             **dict.fromkeys(("remove", "unlink"), functools.partial(self._remove, _unlink)),
             "rmdir": functools.partial(self._remove, _rmdir),
-            **{name: _redirect(getattr(os, name), self.for_reading) for name in ("stat", "lstat", "access", "chdir")},
+            **{
+                name: _redirect(getattr(os, name), self.for_reading) for name in ("stat", "lstat", "access", "readlink")
+            },
             **{
                 name: _redirect(getattr(os, name), self.for_writing) for name in ("mkdir", "chmod", "truncate", "utime")
             },
@@ -86,12 +103,23 @@ class Overlay:
             if accessor and hasattr(accessor, name):
                 setattr(accessor, name, staticmethod(self._open if name == "open" else replacement))
         shutil.rmtree = self._rmtree  # type: ignore[assignment]
+        self._divert_native_files()
 
-        @functools.wraps(real_save)
-        def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:  # it opens its file from C++
-            real_save(obj, self.for_writing(f, keep_content=False), *args, **kwargs)
+    def _divert_native_files(self) -> None:
+        """Checkpoints are opened from C++ and Rust."""
+        overwriting = functools.partial(self.for_changing, keep_content=False)
+        torch.save = torch.serialization.save = _diverted(torch.save, 1, "f", overwriting)
+        torch.load = torch.serialization.load = _diverted(torch.load, 0, "f", self.for_reading)
+        if importlib.util.find_spec("safetensors"):
+            owner: Any
+            library = importlib.import_module("safetensors")
+            for owner in library, *filter(None, [sys.modules.get("safetensors.torch")]):
+                owner.serialize_file = _diverted(owner.serialize_file, 1, "filename", overwriting)
+                owner.safe_open = _diverted(owner.safe_open, 0, "filename", self.for_reading)
 
-        torch.save = torch.serialization.save = save
+    def _chdir(self, path: Any) -> None:
+        _chdir(self.for_reading(path))
+        self._is_in_shadow = _getcwd().startswith(self._root + os.sep)
 
     def _covered(self, path: Any) -> str | None:
         if not isinstance(path, str | bytes | os.PathLike):
@@ -125,12 +153,12 @@ class Overlay:
             return _open(file, mode, *args, **kwargs)
         if set(mode).isdisjoint("wax+"):
             return _open(self.for_reading(file), mode, *args, **kwargs)
-        return _open(self.for_writing(file, keep_content="w" not in mode), mode, *args, **kwargs)
+        return _open(self.for_changing(file, keep_content="w" not in mode), mode, *args, **kwargs)
 
     def _for_flags(self, path: Any, flags: int, options: dict[str, Any]) -> Any:
         if options.get("dir_fd") is not None:
             return path
-        return self.for_writing(path, not flags & os.O_TRUNC) if flags & _WRITING_FLAGS else self.for_reading(path)
+        return self.for_changing(path, not flags & os.O_TRUNC) if flags & _WRITING_FLAGS else self.for_reading(path)
 
     def _listdir(self, path: Any = ".") -> list[Any]:
         full = self._covered("." if path is None else path)
@@ -155,6 +183,8 @@ class Overlay:
             raise _error(errno.ENOTEMPTY, path)
         if _mode(self._shadow(full)):
             real(self._shadow(full))
+        if _mode(full):
+            self._announce(full)
         return self._deleted.add(full)
 
     def _rmtree(self, path: Any, ignore_errors: bool = False, *args: Any, **kwargs: Any) -> None:
@@ -163,10 +193,12 @@ class Overlay:
         if not ignore_errors:
             _stat(self.for_reading(path))
         _rmtree(self._shadow(full), ignore_errors=True)
+        if _mode(full):
+            self._announce(full)
         return self._deleted.add(full)
 
     def _rename(self, source: Any, destination: Any, **options: Any) -> None:
-        _rename(self.for_writing(source), self.for_writing(destination, keep_content=False), **options)
+        _rename(self.for_writing(source), self.for_changing(destination, keep_content=False), **options)
         if full := self._covered(source):
             self._deleted.add(full)
 
@@ -185,6 +217,16 @@ def _redirect(real: Callable[..., Any], place: Callable[[Any], Any]) -> Callable
         return real(path if kwargs.get("dir_fd") is not None else place(path), *args, **kwargs)
 
     return redirected
+
+
+def _diverted(real: Callable[..., Any], position: int, name: str, place: Callable[[Any], Any]) -> Callable[..., Any]:
+    @functools.wraps(real, updated=())
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        if name in kwargs:
+            return real(*args, **{**kwargs, name: place(kwargs[name])})
+        return real(*args[:position], *map(place, args[position : position + 1]), *args[position + 1 :], **kwargs)
+
+    return diverted
 
 
 class _Entry:

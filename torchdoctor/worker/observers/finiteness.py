@@ -30,6 +30,7 @@ class Trouble:
     deliberate: bool = False  # an infinity that the code wrote itself, as masks do
     mask: Origin | None = None
     path: tuple[Origin, ...] = ()
+    is_data: bool = False  # no arithmetic made it
 
 
 def worst_in(tensor: torch.Tensor) -> Value | None:
@@ -67,7 +68,8 @@ class Finiteness(Observer):
             return replace(worst, value=value, path=_extended(worst, origin))
         asked_for = op.info.name in _FROM_CONSTANTS or any(isinstance(a, float) and math.isinf(a) for a in op.args)
         dtype, mask = dtype_name(output.dtype), worst.origin if worst else None
-        return Trouble(value, origin, op.info.name, in_backward, _ranges(op), dtype, asked_for and not worst, mask)
+        born = Trouble(value, origin, op.info.name, in_backward, _ranges(op), dtype, asked_for and not worst, mask)
+        return replace(born, is_data=born.deliberate or any(isinstance(a, float) and math.isnan(a) for a in op.args))
 
 
 def _brought(op: Op, name: str, tensor: torch.Tensor) -> Trouble | None:
@@ -76,7 +78,8 @@ def _brought(op: Op, name: str, tensor: torch.Tensor) -> Trouble | None:
         return known.trouble
     if not (value := worst_in(tensor)):
         return None
-    return known.trouble or Trouble(value, known.origin, "data", False, "", dtype_name(tensor.dtype), value == "Inf")
+    dtype = dtype_name(tensor.dtype)
+    return known.trouble or Trouble(value, known.origin, "data", False, "", dtype, value == "Inf", is_data=True)
 
 
 def _extended(trouble: Trouble, origin: Origin | None) -> tuple[Origin, ...]:
@@ -97,11 +100,11 @@ def _ranges(op: Op) -> str:
     return ", and ".join(spans)
 
 
-def explain(tensor: torch.Tensor, reached: str) -> NonFinite | None:
+def explain(tensor: torch.Tensor, reached: str, even_if_deliberate: bool = False) -> NonFinite | None:
     """Where the NaN or Inf in this tensor came from, unless it is an infinity that was asked for."""
     with compat.functions_off():
         trouble: Trouble | None = facts(tensor).trouble if worst_in(tensor) else None
-    if trouble is None or trouble.origin is None or trouble.deliberate:
+    if trouble is None or trouble.origin is None or (trouble.deliberate and not even_if_deliberate):
         return None
     return NonFinite(
         value=trouble.value,

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchdoctor.records.common import Operand
 from torchdoctor.records.gradient import InplaceBreak
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing.events import Call, Op, Origin, describe
-from torchdoctor.worker.tracing.storages import facts, operand
+from torchdoctor.worker.tracing.storages import dtype_name, facts
 from torchdoctor.worker.tracing.tracer import BACKWARDS, Observer
 
 MAX_NODES = 200_000
@@ -29,7 +30,7 @@ class Lineage(Observer):
 
     def __init__(self) -> None:
         self._nodes: dict[int, tuple[Origin, tuple[int, ...]]] = {}
-        self._writes: deque[tuple[int, int, Origin, str]] = deque(maxlen=MAX_NODES)
+        self._writes: deque[tuple[int, int, Origin, torch.dtype, tuple[int, ...]]] = deque(maxlen=MAX_NODES)
         self._step_start = compat.next_node_number()
         self._first_step_start = self._step_start
         self.carried: list[Carried] = []
@@ -55,7 +56,7 @@ class Lineage(Observer):
             touched = (*(tensor for _, tensor in op.inputs), *outputs)
             self._nodes[number] = op.origin, tuple(facts(tensor).number for tensor in touched)
         for tensor in op.written() if op.origin.site else ():
-            self._writes.append((facts(tensor).number, number, op.origin, str(operand(tensor))))
+            self._writes.append((facts(tensor).number, number, op.origin, tensor.dtype, tuple(tensor.shape)))
 
     def origin_of(self, node: Any) -> Origin | None:
         made = self._nodes.get(compat.node_number(node)) if node is not None else None
@@ -65,8 +66,9 @@ class Lineage(Observer):
         """After backward has refused a changed tensor: who saved it, and who changed it."""
         for node in graph_of(roots, set()):
             if (made := self._nodes.get(compat.node_number(node))) and _holds_changed_tensor(node):
-                for storage, number, origin, tensor in self._writes:
+                for storage, number, origin, dtype, shape in self._writes:
                     if storage in made[1] and number >= compat.node_number(node) and origin is not made[0]:
+                        tensor = str(Operand("", dtype_name(dtype), shape))
                         return InplaceBreak(origin.describe(), made[0].describe(), tensor)
                 return InplaceBreak(None, describe(made[0]), "a tensor")
         return InplaceBreak(None, None, "a tensor")

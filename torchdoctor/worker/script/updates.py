@@ -60,6 +60,10 @@ class Updates(Observer):
         register_optimizer_step_post_hook(self._stepped)
         tracer.add(self)
 
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._under_way)
+
     def owned(self) -> set[int]:
         """The identities of the tensors that some optimizer holds."""
         return {id(parameter) for optimizer in list(self.optimizers) for parameter in parameters_of(optimizer)}

@@ -27,7 +27,7 @@ def perform(job: Job, folder: str) -> None:
     writer, pid = wire.Writer(folder), os.getpid()
     writer.send(wire.Started(pid))
     channel.connect(writer.send)
-    guards.install(folder)
+    guards.install(folder, job.script)
     try:
         _TASKS[job.task](job)
     except Stopped as stopped:

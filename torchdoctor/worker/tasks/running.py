@@ -1,19 +1,59 @@
 """The job of `run`."""
 
+import atexit
+import functools
+import gc
+import sys
+
+import psutil
+import torch
+
+from torchdoctor import system
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import OnDevice
-from torchdoctor.worker import channel
+from torchdoctor.records.progress import Gap, Mentioned, OnDevice
+from torchdoctor.worker import channel, guards
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading import failures
 from torchdoctor.worker.script import execution
+from torchdoctor.worker.script.ranks import ranks, stand_in_for_nccl
+from torchdoctor.worker.script.watch import Watch
 from torchdoctor.worker.tasks.setup import prepare
+from torchdoctor.worker.weightless.kernel import weightless
+
+_THREADS = torch.get_num_threads()  # torch's own choice, read before the warm worker lowers it
+MEMORY_SHARE = 0.75
 
 
 def run(job: Job) -> None:
-    prepare(job.device, job.options.simulate, retarget=False)
+    guards.keep_output()
+    if job.script.ranks is None:
+        torch.set_num_threads(_THREADS)  # sums depend on it, and the script's losses must be its own
+        _watch(job)
+    elif system.CAN_FORK:
+        ranks.launch(job.script.ranks, lambda: _watch(job))
+    else:
+        channel.send(Gap("several ranks can be watched only on Linux", total=True))
+
+
+def _watch(job: Job) -> None:
+    # A device that the user asks for, and the script does not name, stands in for the one that it does.
+    retarget = job.options.devices_chosen and job.device not in job.script.accelerators
+    machine.stands_in = retarget and job.device != "cpu"
+    prepare(job.device, job.options.simulate, retarget)
+    weightless.allowance = int(psutil.virtual_memory().available * MEMORY_SHARE) // ranks.count
     channel.send(OnDevice(machine.simulated))
-    channel.stage("running the script")
-    try:
-        execution.run_steps(job.target, job.script.arguments, job.options.steps, lambda _: None, execution.flush)
-    except Exception as error:
-        channel.send(failures.describe(error, "the script"))
+    channel.send(Mentioned((job.device,)))
+    if torch.distributed.is_available() and (machine.simulated or job.device == "cpu"):
+        stand_in_for_nccl()
+    watch = Watch(job)
+    watch.install()
+    watch.follow(functools.partial(execution.execute, job.target, job.script.arguments))
+    if job.script.allow_writes:
+        _close_files()
+    execution.flush()
+
+
+def _close_files() -> None:
+    """As Python does on its way out. The worker's own exit would lose what is still in their buffers."""
+    atexit._run_exitfuncs()
+    vars(sys.modules["__main__"]).clear()
+    gc.collect()

@@ -1,0 +1,45 @@
+"""The result of a tensor's `.to()`, `.cuda()` or `.cpu()` is thrown away.
+
+## Why it matters
+A module moves in place, but a tensor's `.to()` returns a copy and leaves the tensor where it was. On a laptop both
+devices are the CPU, so nothing shows. It is a note if the tensor never meets one on the other device.
+
+## Example
+    images.to(device)
+
+## Instead
+    images = images.to(device)
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.crash import Raised
+from torchdoctor.records.device import Mismatch, Refusal
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.loop import DroppedMove
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.rules import _strays, rule
+
+
+@rule(Family.DEVICE)
+def dropped_move(evidence: Evidence) -> Iterator[Fault]:
+    moves = {move.operation.at: move for move in evidence.of(DroppedMove)}
+    struck = {
+        **{seen.cause: Related(seen.operation.at, seen.detail) for seen in evidence.of(Refusal)},
+        **{m.source.at: Related(m.operation.at, _strays.collision(m)) for m in evidence.of(Mismatch) if m.source},
+    }
+    has_raised = any("device" in raised.text for raised in evidence.of(Raised))  # as a real GPU does
+    harmful = [move for at, move in moves.items() if at in struck or has_raised]
+    if group := harmful or list(moves.values()):
+        first, *others = group
+        yield Fault(
+            f"the result of `.{first.operation.name}()` is dropped, so the tensor never reaches {first.destination}",
+            at=first.operation.at,
+            label=f"makes a copy of {first.tensor}, which nothing keeps",
+            related=(
+                *filter(None, [struck.get(first.operation.at)]),
+                *(Related(other.operation.at, "this result is dropped too") for other in others),
+            ),
+            help="assign it: `x = x.to(device)`",
+            severity=Severity.ERROR if harmful else Severity.NOTE,
+        )

@@ -1,0 +1,54 @@
+"""An optimizer's steps change no weight, or it never steps.
+
+## Why it matters
+The loop runs and prints a loss, and the model stays as it was built. The gradients may be cleared before the step,
+backward or `step()` may be missing, the learning rate may be zero, or every parameter frozen. A schedule that warms
+up from zero is not reported.
+
+## Example
+    loss.backward()
+    optimizer.zero_grad()
+    optimizer.step()
+
+## Instead
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.loop import IdleOptimizer
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.records.units import count_of
+from torchdoctor.rules import rule
+
+_REASONS = {
+    "never-stepped": ("these gradients are never applied", "call the optimizer's `step()` after backward"),
+    "no-backward": ("no backward has run, so there are no gradients", "call `loss.backward()` before the step"),
+    "cleared": ("clears the gradients before they are applied", "clear them before backward, or after the step"),
+    "zero-rate": ("its learning rate is 0", "check the rate, and any schedule that sets it"),
+    "frozen": ("none of its parameters requires a gradient", "give it the parameters that are meant to learn"),
+    "unreached": ("the loss reaches none of its parameters", "give it the parameters of the model that is run"),
+    "rounded": ("each update is too small for the weights' dtype", "raise the rate, or keep the weights in float32"),
+}
+
+
+@rule(Family.GRADIENT)
+def idle_optimizer(evidence: Evidence) -> Iterator[Fault]:
+    for seen in evidence.of(IdleOptimizer):
+        label, remedy = _REASONS[seen.reason]
+        if seen.reason == "never-stepped":
+            message = f"`{seen.kind}` never steps, in {count_of(seen.count, 'backward call')}"
+        else:
+            message = f"{count_of(seen.count, 'step')} of `{seen.kind}` changed no weight"
+        in_loop = {"never-stepped": seen.cause, "cleared": seen.cause, "no-backward": seen.stepped}
+        yield Fault(
+            message,
+            at=in_loop.get(seen.reason) or seen.built or seen.stepped,
+            label=label,
+            related=(Related(seen.stepped, "it steps here"), Related(seen.built, "it is built here")),
+            help=remedy,
+            severity=Severity.WARNING if seen.reason in ("never-stepped", "rounded") else Severity.ERROR,
+        )

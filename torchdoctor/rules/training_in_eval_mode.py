@@ -1,0 +1,43 @@
+"""A model is trained in eval mode.
+
+## Why it matters
+Dropout is off and batch norm's statistics stand still, so the model overfits or never adapts. Most often the first
+validation calls `.eval()` and nothing switches back. Layers that are held in eval mode inside a model that is in
+training mode are not reported.
+
+## Example
+    model.train()
+    for epoch in range(epochs):
+        train(model)
+        validate(model)  # calls model.eval()
+
+## Instead
+    for epoch in range(epochs):
+        model.train()
+        train(model)
+        validate(model)
+"""
+
+from collections.abc import Iterator
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.loop import ModeSlip
+from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.rules import rule
+
+
+@rule(Family.MODE)
+def training_in_eval_mode(evidence: Evidence) -> Iterator[Fault]:
+    for seen in evidence.of(ModeSlip):
+        if not seen.in_training_mode:
+            yield Fault(
+                f"`{seen.model}` is trained in eval mode",
+                at=seen.at,
+                label=f"{' and '.join(seen.layers)} {'acts' if len(seen.layers) == 1 else 'act'} as in evaluation",
+                related=(
+                    Related(seen.switched, "eval mode is set here, and not undone"),
+                    Related(seen.used, "the weights are updated here"),
+                ),
+                help="call `.train()` at the start of every epoch",
+                severity=Severity.NOTE if seen.deliberate else Severity.WARNING,
+            )

@@ -1,0 +1,105 @@
+"""Whose fault the exception that ended a script is: the script's, a guard's, this machine's or ours."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchdoctor.records.common import Observation, Span
+from torchdoctor.records.crash import Raised
+from torchdoctor.records.job import Script
+from torchdoctor.records.progress import Gap
+from torchdoctor.source.reading import Unreadable
+from torchdoctor.worker import compat, guards
+from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.guards import network
+from torchdoctor.worker.loading import failures
+from torchdoctor.worker.script.loop import Loop
+from torchdoctor.worker.script.watchers.sources import Sources
+from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing.events import Call
+from torchdoctor.worker.tracing.storages import operand
+from torchdoctor.worker.tracing.tracer import failed_calls
+
+_REFUSED_WRITE = re.compile(r"permission denied|unable to open database|cannot be opened|readonly database", re.I)
+_OFFLINE = re.compile(r"offline|couldn't connect|cannot reach|outgoing traffic", re.I)
+_NO_DEVICE = re.compile(r"not compiled with CUDA|not linked with support|no NVIDIA driver|No CUDA GPUs|libcuda", re.I)
+_WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
+_CLASS_LOSSES = {"cross_entropy", "nll_loss", "multi_margin_loss"}
+
+
+def obstacle(error: BaseException, script: Script) -> Gap | None:
+    """What stopped the script, if that says nothing against it."""
+    why, chain = failures.summary(error), list(_chain(error))
+    text = " ".join(map(failures.text_of, chain))
+    if isinstance(error, Unreadable):
+        return Gap(str(error), total=True)
+    if isinstance(error, SystemExit):
+        how = f"status {error.code}" if isinstance(error.code, int) else f"the message: {failures.text_of(error)}"
+        return Gap(f"the script exited with {how}")
+    if not script.allow_network and not failed_calls(error):
+        if network.blocked:
+            return Gap(f"the script needs to connect to {network.blocked[0]}: pass --allow-network ({why})")
+        if _OFFLINE.search(text):
+            return Gap(f"the script needs the network: pass --allow-network ({why})")
+    if guards.native_writes_are_stopped() and _REFUSED_WRITE.search(text):
+        return Gap(f"the script may write from native code, which cannot be diverted: pass --allow-writes ({why})")
+    if "torchdoctor is simulating" in text:
+        return Gap(f"{why}; choose another with --device")
+    if "environment variable RANK" in text or (isinstance(error, KeyError) and "RANK" in text):
+        return Gap(f"the script expects torchrun: pass --nproc-per-node ({why})")
+    if failures.is_of_the_machine(error):
+        return Gap(why)
+    if failures.is_our_own(error) or (_NO_DEVICE.search(text) and machine.simulated):
+        return Gap(f"a limit of torchdoctor, and no fault of the script's: {why}")
+    return Gap(f"{why}; choose another with --device") if _NO_DEVICE.search(text) else None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__
+
+
+def describe(error: BaseException, loop: Loop, sources: Sources) -> Observation:
+    calls = failed_calls(error)
+    during = "backward" if loop.failed_backward else "forward" if loop.forward else "the script"
+    raised = failures.describe(error, during)
+    with compat.functions_off():
+        if calls:
+            made = (sources.of(tensor) for tensor in calls[-1].tensors())
+            operands = (replace(o, made=m.origin.describe()) if m else o for o, m in zip(raised.operands, made))  # noqa: B905
+            raised = _with_bad_index(replace(raised, operands=tuple(operands)), calls[-1])
+    remedy = raised.remedy or "mend this line, then run again: what follows it was not reached"
+    return _from_loader_worker(replace(raised, remedy=remedy), error)
+
+
+def _with_bad_index(raised: Raised, call: Call) -> Raised:
+    """On a GPU this is a device-side assertion, which names neither the value nor the line."""
+    tensors = call.tensors()
+    if len(tensors) < 2 or not re.search("out of (bounds|range)", raised.text):
+        return raised
+    if call.name in _CLASS_LOSSES:
+        indices, count, things = tensors[1], tensors[0].shape[min(1, tensors[0].dim() - 1)], "classes"
+    elif call.name == "embedding":
+        indices, count, things = tensors[0], len(tensors[1]), "rows"
+    else:
+        return raised
+    with compat.dispatch_off():
+        used = indices[indices != call.kwargs.get("ignore_index", -100)]
+        low, high = int(used.min()), int(used.max())
+    detail = f"{operand(indices)} runs from {low} to {high}, and there are {count} {things}: 0 to {count - 1}"
+    remedy = "subtract 1 from them" if (low, high) == (1, count) else f"renumber them, or make {high + 1} {things}"
+    return replace(raised, detail=detail, remedy=remedy if low >= 0 else "mark what is to be left out as ignored")
+
+
+def _from_loader_worker(raised: Raised, error: BaseException) -> Raised:
+    """A DataLoader raises its worker's exception again, with the traceback as text."""
+    if " in DataLoader worker process " not in raised.text:
+        return raised
+    text = str(error.args[0])
+    places = [Span(file, int(line)) for file, line in _WORKER_FRAME.findall(text) if os.path.isabs(file)]
+    frames = (*(place for place in places[::-1] if sites.is_users(place.file)), *raised.frames)
+    last_line = text.strip().rpartition("\n")[2].removeprefix(f"{raised.type}: ")
+    return replace(raised, text=last_line, during="a DataLoader worker", frames=frames)

@@ -1,0 +1,107 @@
+"""Follow each pass over a DataLoader, and cut a long one short so that validation and the next epoch are reached."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchdoctor.records.progress import Remark
+from torchdoctor.source import places
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.script.loop import Loop
+from torchdoctor.worker.tracing import sites
+
+SHARE = 0.4  # of the step limit for one epoch: room for two, and the start of a third
+MIN_PREDICTIONS = 20
+_PASS = "_torchdoctor_pass"
+
+
+@dataclass
+class _Pass:
+    length: int | None
+    batch_size: int | None
+    step: int
+    backwards: int
+    forwards: int
+    batches: int = 0
+    is_epoch: bool = False
+
+
+class Loaders:
+    def __init__(self, loop: Loop, may_cut: bool) -> None:
+        self._loop, self._may_cut = loop, may_cut
+        self._epochs = 0
+        self._latest: _Pass | None = None
+        self._cut_at: set[sites.Site | None] = set()
+
+    def install(self) -> None:
+        real_iter, real_next = DataLoader.__iter__, compat.LoaderIterator.__next__
+
+        def start(loader: Any) -> Any:
+            batches, loop = real_iter(loader), self._loop
+            size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+            setattr(batches, _PASS, _Pass(_length(loader), size, loop.step, loop.backwards, self._forwards()))
+            return batches
+
+        def fetch(batches: Any) -> Any:
+            if (current := getattr(batches, _PASS, None)) is None:
+                return real_next(batches)
+            if self._loop.step > current.step and current.batches and not current.is_epoch:
+                current.is_epoch = True
+                self._epochs += 1
+            try:
+                if self._is_long_enough(current):
+                    self._announce(current)
+                    raise StopIteration
+                batch = real_next(batches)
+            except StopIteration:
+                self._loop.tell("batches_ended")
+                raise
+            current.batches += 1
+            self._latest = current
+            return batch
+
+        DataLoader.__iter__, compat.LoaderIterator.__next__ = start, fetch
+
+    @property
+    def epochs(self) -> int:
+        return self._epochs
+
+    @property
+    def has_cut(self) -> bool:
+        return bool(self._cut_at)
+
+    @property
+    def batch_size(self) -> int | None:
+        """Of the loader that gave the latest batch."""
+        return self._latest.batch_size if self._latest else None
+
+    def _forwards(self) -> int:
+        return sum(use.calls for use in self._loop.uses.all())
+
+    def _is_long_enough(self, current: _Pass) -> bool:
+        loop, limit = self._loop, self._loop.options.steps
+        if not self._may_cut or current.batches == current.length:
+            return False
+        if steps := loop.step - current.step:
+            whole = steps * current.length / max(current.batches, 1) if current.length else limit
+            return steps >= int(limit * SHARE) and whole >= limit and not loop.backwards_this_step
+        if loop.backwards > current.backwards or self._forwards() == current.forwards:
+            return False  # gradients are being accumulated, or the data is only being read
+        is_long = current.length is None or current.length > max(limit, MIN_PREDICTIONS)
+        return is_long and current.batches >= max(limit * SHARE, MIN_PREDICTIONS / 4)
+
+    def _announce(self, current: _Pass) -> None:
+        if (site := sites.here()) not in self._cut_at:
+            self._cut_at.add(site)
+            where = f" at {places.file_and_line(site.span)}" if site else ""
+            out_of = f" of {current.length:,}" if current.length else ""
+            cut = f"the DataLoader{where} was cut short after {current.batches:,}{out_of} batches"
+            channel.send(Remark(f"{cut}, to reach what follows it within --steps"))
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,230 @@
+"""The script's loop as a stream of events: a model is called, a loss is differentiated, the weights change."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.common import Observation
+from torchdoctor.records.job import Options
+from torchdoctor.records.progress import Gap
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.loading import failures
+from torchdoctor.worker.observers.lineage import Lineage, graph_of
+from torchdoctor.worker.script.models import Models
+from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
+from torchdoctor.worker.script.uses import Use, Uses
+from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing.events import Call, tensors_within
+from torchdoctor.worker.tracing.tracer import Observer, tracer
+
+
+@dataclass(frozen=True)
+class Forward:
+    """An outermost call of a model."""
+
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    use: Use
+
+    def tensors(self) -> list[torch.Tensor]:
+        return list(tensors_within((self.args, self.kwargs)))
+
+
+@dataclass(frozen=True)
+class Backward:
+    roots: list[torch.Tensor]
+    nodes: list[Any]
+    leaves: list[torch.Tensor]
+    uses: list[Use]
+    site: sites.Site | None
+    accumulates: bool  # into `.grad`, as `autograd.grad` does not
+    keeps_graph: bool
+
+
+class Watcher(Observer):
+    """Looks for one kind of fault. Override what is needed; methods run with torch functions off."""
+
+    def __init__(self, loop: "Loop") -> None:
+        self.loop = loop
+
+    def forward_starting(self, forward: Forward) -> None: ...
+    def forward_done(self, forward: Forward, output: Any) -> None: ...
+    def backward_starting(self, backward: Backward) -> None: ...
+    def backward_done(self, backward: Backward) -> None: ...
+    def updating(self, update: Update) -> None: ...
+    def updated(self, update: Update) -> None: ...
+    def skipped(self, update: Update, scale: float) -> None:
+        """A GradScaler found an overflow, and left the weights alone."""
+
+    def batches_ended(self) -> None: ...
+    def explains(self, error: BaseException) -> bool:
+        """Whether it has sent the cause of the exception that ended the script."""
+        return False
+
+    def conclusions(self) -> Iterable[Observation]:
+        """What holds if the run ends here. Asked for again and again, so that a run that is killed has a report."""
+        return ()
+
+    def __init_subclass__(cls) -> None:
+        for name, method in list(vars(cls).items()):
+            if not name.startswith("_") and hasattr(Watcher, name):
+                setattr(cls, name, _shielded(method))
+
+
+def _shielded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A watcher that fails must not fail the script, nor pass for one that saw nothing wrong."""
+    is_generator = method.__name__ == "conclusions"
+
+    @functools.wraps(method)
+    def call(watcher: Watcher, *details: Any) -> Any:
+        try:
+            return list(method(watcher, *details)) if is_generator else method(watcher, *details)
+        except Exception as error:
+            channel.debug(error)
+            channel.send(Gap(f"torchdoctor could not watch {type(watcher).__name__}: {failures.summary(error)}"))
+            watcher.loop.dismiss(watcher)
+            return ()
+
+    return call
+
+
+class Loop(Observer):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.models, self.uses, self.lineage = Models(), Uses(), Lineage()
+        self.updates = Updates(lambda u: self.tell("updating", u), self._updated)
+        self.watchers: list[Watcher] = []
+        self.forward: Forward | None = None
+        self.backwards = 0
+        self.backwards_this_step: Counter[sites.Site | None] = Counter()
+        self.loss_scale: float | None = None  # under a GradScaler
+        self.peak = 0
+        self.values_are_sound = True  # until a NaN has spoilt them, or a tensor was too large to compute
+        self.ended = False  # the script has returned
+        self._backward: Backward | None = None
+        self._observers: list[Observer] = []
+        self._updates_made = 0
+
+    def install(self, watchers: Iterable[Watcher]) -> None:
+        self.models.install()
+        self.updates.install()
+        self._watch_scalers()
+        self._observers.append(self.updates)
+        self.watchers = list(watchers)
+        for observer in self.lineage, self.uses, self, *self.watchers:
+            self.attach(observer)
+
+    def attach(self, observer: Observer) -> None:
+        self._observers.append(tracer.add(observer))
+
+    def detach(self, observer: Observer) -> None:
+        self._observers = [other for other in self._observers if other is not observer]
+        tracer.remove(observer)
+
+    def dismiss(self, watcher: Watcher) -> None:
+        self.watchers = [other for other in self.watchers if other is not watcher]
+        self.detach(watcher)
+
+    def look_away(self) -> Callable[[], None]:
+        """Stop watching, until the result is called."""
+        watchers, self.watchers = self.watchers, []
+        everyone = tracer.replace_observers([])
+        tracer.replace_observers([other for other in everyone if all(other is not o for o in self._observers)])
+
+        def resume() -> None:
+            self.watchers = watchers
+            tracer.replace_observers(everyone)
+
+        return resume
+
+    def tell(self, event: str, *details: Any) -> None:
+        with compat.functions_off():
+            for watcher in self.watchers:
+                getattr(watcher, event)(*details)
+
+    @property
+    def step(self) -> int:
+        return self.updates.step
+
+    def built(self, module: nn.Module) -> None:
+        self.models.built(module)
+
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.forward and any(running is self.forward.model for running in tracer.running.modules):
+            return
+        self.forward = None  # one that raised has not been seen to leave
+        is_model = isinstance(module, compat.Dropout) or next(module.parameters(), None) is not None
+        if is_model and not compat.in_backward() and not compat.in_functorch():
+            self.models.meet(module)
+            use = self.uses.of(module)
+            use.calls_this_step = use.calls_this_step + 1 if self.step in use.steps else 1
+            use.calls += 1
+            use.steps.add(self.step)
+            self.forward = Forward(module, args, kwargs, use)
+            self.tell("forward_starting", self.forward)
+
+    def left(self, module: nn.Module, output: Any) -> None:
+        if (forward := self.forward) and module is forward.model:
+            self.forward = None
+            self.uses.returned(forward.use, (forward.args, forward.kwargs), output)
+            self.tell("forward_done", forward, output)
+
+    def calling(self, call: Call) -> None:
+        if not (roots := roots_of(call)) or compat.in_functorch():
+            return
+        uses = self.uses.behind(roots) + ([self.forward.use] if self.forward else [])
+        for use in uses:
+            use.trains = True
+        nodes = list(graph_of(roots, set()))
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        if inputs := call.kwargs.get("inputs"):
+            chosen = set(map(id, tensors_within(inputs)))
+            leaves = [leaf for leaf in leaves if id(leaf) in chosen]
+        accumulates = call.function is torch.autograd.backward
+        keeps_graph = bool(call.kwargs.get("retain_graph") or call.kwargs.get("create_graph"))
+        self._backward = Backward(roots, nodes, leaves, uses, call.origin.site, accumulates, keeps_graph)
+        self.backwards += accumulates
+        self.backwards_this_step[call.origin.site] += 1
+        self.tell("backward_starting", self._backward)
+
+    def called(self, call: Call, result: Any) -> None:
+        if self._backward and roots_of(call):
+            backward, self._backward = self._backward, None
+            self.tell("backward_done", backward)
+
+    @property
+    def failed_backward(self) -> Backward | None:
+        """After an exception: the backward that never returned."""
+        return self._backward
+
+    def _updated(self, update: Update) -> None:
+        self._updates_made += 1
+        self.tell("updated", update)
+        self.backwards_this_step.clear()
+        self.lineage.start_step()
+
+    def _watch_scalers(self) -> None:
+        scaler_class = torch.amp.GradScaler
+        real_scale, real_step = scaler_class.scale, scaler_class.step
+
+        def scale(scaler: Any, outputs: Any) -> Any:
+            scaled = real_scale(scaler, outputs)
+            self.loss_scale = scaler.get_scale() if scaler.is_enabled() else None
+            return scaled
+
+        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            before = self._updates_made
+            result = real_step(scaler, optimizer, *args, **kwargs)
+            if self._updates_made == before:
+                update = self.updates.begin(optimizer, parameters_of(optimizer), sites.here())
+                self.tell("skipped", update, scaler.get_scale())
+                self.backwards_this_step.clear()
+            return result
+
+        scaler_class.scale, scaler_class.step = scale, step

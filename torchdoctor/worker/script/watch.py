@@ -1,0 +1,151 @@
+"""Watch a script from its start to whichever end it comes to."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal, NoReturn
+
+from torchdoctor.records.common import Observation
+from torchdoctor.records.job import Job
+from torchdoctor.records.loop import CutInDoubt, Standing
+from torchdoctor.records.progress import Gap
+from torchdoctor.source import mentions, scripts
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.observers.activations import Activations
+from torchdoctor.worker.script import endings, execution
+from torchdoctor.worker.script.loaders import MIN_PREDICTIONS, Loaders
+from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
+from torchdoctor.worker.script.ranks import ranks
+from torchdoctor.worker.script.updates import Update
+from torchdoctor.worker.script.watchers.belongings import Belongings
+from torchdoctor.worker.script.watchers.broadcasts import Broadcasts
+from torchdoctor.worker.script.watchers.clearing import Clearing
+from torchdoctor.worker.script.watchers.failed_backward import FailedBackward
+from torchdoctor.worker.script.watchers.leaks import Leaks
+from torchdoctor.worker.script.watchers.mixing import Samples
+from torchdoctor.worker.script.watchers.modes import Modes
+from torchdoctor.worker.script.watchers.moves import Moves
+from torchdoctor.worker.script.watchers.numerics import Numerics
+from torchdoctor.worker.script.watchers.optimizers import Optimizers
+from torchdoctor.worker.script.watchers.reach import Reach
+from torchdoctor.worker.script.watchers.sizes import Sizes
+from torchdoctor.worker.script.watchers.sources import Sources
+from torchdoctor.worker.script.watchers.vitals import Vitals
+from torchdoctor.worker.tracing.tracer import failed_calls
+
+MAX_ACCUMULATION = 256  # backward passes from one line, with an optimizer that has not stepped
+ROLLOUT = 100  # forward passes for each allowed step, in a script that may be about to train
+EARLY_STEPS = 4
+PUBLISH_SECONDS = 1.0
+_TRAINS = r"backward|autograd|optim|fit|Trainer"
+
+
+class Watch(Watcher):
+    """The first of the watchers, so that it can end the run before the others see a step past the limit."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(loop := Loop(job.options))
+        self._job, self._limit = job, job.options.steps
+        self._pid, self._published = os.getpid(), 0.0
+        self._may_train = mentions.names_any(scripts.own_files(job.target), _TRAINS)
+        self._loaders, self._sources = Loaders(loop, job.script.cut_loaders), Sources(loop)
+        self._vitals = Vitals(loop, self._loaders)
+        loop.models.files.add(job.target.file)
+
+    def install(self) -> None:
+        loop, reach = self.loop, Reach(self.loop)
+        kinds = Numerics, FailedBackward, Clearing, Belongings, Leaks, Modes, Broadcasts, Moves
+        samples, sizes = Samples(loop, self._loaders, self._sources), Sizes(loop, lambda: self._end("stopped"))
+        watchers = [kind(loop) for kind in kinds]
+        loop.install([self, sizes, self._sources, samples, *watchers, reach, Optimizers(loop, reach), self._vitals])
+        loop.attach(Activations())
+        self._loaders.install()
+        ranks.adopt_spawned(self._follow_rank)
+        if hasattr(os, "register_at_fork"):  # a DataLoader's workers only fetch
+            os.register_at_fork(after_in_child=self._look_away)
+
+    def follow(self, script: Callable[[], None]) -> None:
+        """Returns only if the script does."""
+        channel.stage("running the script, before its first step")
+        try:
+            script()
+            threading._shutdown()  # type: ignore[attr-defined]  # Python waits for the script's threads
+        except BaseException as error:
+            if os.getpid() == self._pid:
+                channel.debug(error)
+                self._report(error)
+                self._end("stopped")
+            os._exit(1)
+        if os.getpid() == self._pid:
+            self.loop.ended = True
+            self._publish("finished")
+
+    def _look_away(self) -> None:
+        self._resume = self.loop.look_away()
+
+    def _follow_rank(self, work: Callable[[], None]) -> None:
+        self._pid = os.getpid()
+        self._resume()
+        self.follow(work)
+
+    def forward_starting(self, forward: Forward) -> None:
+        loop, calls = self.loop, forward.use.calls_this_step
+        if loop.step >= self._limit:
+            allowed = max(self._limit, MIN_PREDICTIONS)
+        else:
+            allowed = max(self._limit, ROLLOUT) * ROLLOUT if self._may_train or loop.step else self._limit
+        if calls > allowed:
+            self._end("limit")
+        self._publish_if_due()
+
+    def backward_starting(self, backward: Backward) -> None:
+        allowed = max(self._limit, MAX_ACCUMULATION) if self.loop.updates.optimizers else self._limit
+        if self.loop.backwards_this_step[backward.site] > allowed:
+            self._end("limit")
+
+    def updating(self, update: Update) -> None:
+        if update.step > self._limit:
+            self._end("limit")
+        if update.step <= EARLY_STEPS:
+            self._published = 0
+        if not ranks.rank:
+            channel.stage(f"running step {update.step}")
+
+    def skipped(self, update: Update, scale: float) -> None:
+        self.updating(update)
+
+    def backward_done(self, backward: Backward) -> None:
+        self._publish_if_due()
+
+    def _publish_if_due(self) -> None:
+        if time.monotonic() - self._published > PUBLISH_SECONDS:
+            self._publish("stopped")
+
+    def _publish(self, ending: Literal["finished", "limit", "stopped"]) -> None:
+        with compat.functions_off():
+            seen: list[Observation] = [each for watcher in self.loop.watchers for each in watcher.conclusions()]
+            if self.loop.uses.all() or self.loop.backwards or ranks.count > 1 or not ranks.has_forked:
+                channel.send(Standing(ranks.rank, (*seen, self._vitals.course(ending))))
+        self._published = time.monotonic()
+
+    def _end(self, ending: Literal["limit", "stopped"]) -> NoReturn:
+        self._publish(ending)
+        if ending == "limit":
+            execution.flush()
+            ranks.wait_for_the_others()
+        execution.end_job()
+
+    def _report(self, error: BaseException) -> None:
+        loop = self.loop
+        with compat.functions_off():
+            if any(watcher.explains(error) for watcher in loop.watchers):
+                channel.send(Gap(f"the script stopped with {type(error).__name__}, after {loop.step} steps"))
+                return
+        if gap := endings.obstacle(error, self._job.script):
+            channel.send(gap)
+            return
+        in_a_model = loop.failed_backward or (loop.forward and failed_calls(error))
+        if self._loaders.has_cut and not in_a_model:
+            channel.send(CutInDoubt())
+        channel.send(endings.describe(error, loop, self._sources))

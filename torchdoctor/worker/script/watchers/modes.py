@@ -1,0 +1,161 @@
+"""Whether each model's mode, and autograd's, fits what the script does with the result."""
+
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.common import Observation
+from torchdoctor.records.loop import ModeSlip, UnusedGraph
+from torchdoctor.records.mode import DropoutInEval
+from torchdoctor.source import mentions
+from torchdoctor.worker import channel, compat
+from torchdoctor.worker.probes.modes import dropout_probability
+from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
+from torchdoctor.worker.script.models import is_loaded
+from torchdoctor.worker.script.updates import Update
+from torchdoctor.worker.script.uses import Use
+from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.events import Call, place_of, tensors_within
+from torchdoctor.worker.tracing.storages import ledger
+
+DROPOUT, BATCH_NORM = "dropout", "batch norm"
+SAMPLES = 3  # calls on one input, from which they count as sampling
+_SAMPLING = re.compile(r"\bmc|mc_?drop|monte|bayes|uncertain|pre_?net|test.time|stochastic", re.IGNORECASE)
+_HELD_STILL = re.compile(r"frozen|freez|deterministic|(disabl|without|no)\w* (dropout|noise)", re.IGNORECASE)
+
+
+@dataclass
+class _Conduct:
+    """What one use of a model did."""
+
+    model: int = 0
+    active: set[str] = field(default_factory=set)  # kinds of layer that behaved as in training
+    dormant: set[str] = field(default_factory=set)
+    switched: sites.Site | None = None
+    was_trained: bool = False
+    last_input: weakref.ref[torch.Tensor] | None = None
+    repeats: int = 0
+    is_sampling: bool = False
+    rereads_batch: bool = False
+    graph_bytes: int = 0
+    updated_at: list[sites.Site | None] = field(default_factory=list)
+
+
+class Modes(Watcher):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._conduct: dict[Use, _Conduct] = defaultdict(_Conduct)
+        self._differentiated: set[Use] = set()  # since the last update
+        self._trained: set[int] = set()
+        self._bytes_before = 0
+
+    def forward_starting(self, forward: Forward) -> None:
+        use, top = forward.use, self.loop.models.top_of(forward.model)
+        conduct, lead = self._conduct[use], next(iter(forward.tensors()), None)
+        conduct.model, conduct.switched = id(top), self.loop.models.switched_at(forward.model)
+        conduct.was_trained |= id(top) in self._trained or is_loaded(forward.model)
+        if lead is not None:
+            is_same = conduct.last_input is not None and conduct.last_input() is lead
+            conduct.repeats = conduct.repeats + 1 if is_same and use.calls_this_step > 1 else 1
+            conduct.is_sampling |= conduct.repeats >= SAMPLES
+            if use.calls == 2 and not is_same:
+                batches = (other.last_input for key, other in self._conduct.items() if key.trains)
+                conduct.rereads_batch = any(batch and batch() is lead for batch in batches)
+            conduct.last_input = weakref.ref(lead)
+        self._bytes_before = ledger.bytes
+
+    def forward_done(self, forward: Forward, output: Any) -> None:
+        if forward.use.with_grad and any(tensor.grad_fn is not None for tensor in tensors_within(output)):
+            conduct = self._conduct[forward.use]
+            conduct.graph_bytes = max(conduct.graph_bytes, ledger.bytes - self._bytes_before, 1)
+
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(module, compat.RNNBase) and module.dropout and module.num_layers > 1:
+            self._note(DROPOUT, module.training)
+
+    def calling(self, call: Call) -> None:
+        forward = self.loop.forward
+        if forward is None:
+            return
+        if call.name == "batch_norm" and "training" in call.kwargs and call.argument(1, "running_mean") is not None:
+            self._note(BATCH_NORM, call.kwargs["training"])
+        elif probability := dropout_probability(call):
+            self._note(DROPOUT, True)
+            module, site = call.origin.module, call.origin.site
+            if not forward.use.training and not forward.use.with_grad and module is not None and site:
+                self._report_dropout(call, probability, module, site)
+        elif "dropout" in call.name and call.kwargs.get("p"):
+            self._note(DROPOUT, False)
+
+    def _note(self, kind: str, is_active: bool) -> None:
+        if self.loop.forward:
+            conduct = self._conduct[self.loop.forward.use]
+            (conduct.active if is_active else conduct.dormant).add(kind)
+
+    def _report_dropout(self, call: Call, probability: float, module: nn.Module, site: sites.Site) -> None:
+        forward = self.loop.forward
+        assert forward
+        is_owned = forward.use.calls == 1 and any(part is module for part in forward.model.modules())
+        if is_owned or (forward.use.calls == 1 and layers.birth(module).in_forward):
+            kept_on = is_owned and module.training
+            deliberate = kept_on or _says(_SAMPLING, site, forward.use.site)
+            channel.send(DropoutInEval(call.origin.describe(), probability, deliberate))
+
+    def backward_starting(self, backward: Backward) -> None:
+        self._differentiated.update(use for use in backward.uses if use.with_grad)
+
+    def updated(self, update: Update) -> None:
+        changed = {id(parameter) for parameter in update.parameters if parameter.grad is not None}
+        self._trained.update(id(m) for m in self.loop.models.all() if any(id(p) in changed for p in m.parameters()))
+        uses, self._differentiated = self._differentiated, set()
+        # An attack or a critic may run in eval mode, beside the pass that trains.
+        training = {self._conduct[use].model for use in uses if use.training}
+        for use in uses:
+            conduct, model = self._conduct[use], use.model()
+            if not use.training and conduct.model not in training and model is not None:
+                parts = model.modules() if next(model.parameters(), None) is not None else ()
+                learners = (p for part in parts for p in part.parameters(recurse=False) if id(p) in changed)
+                if isinstance(model, compat.Dropout) or next(learners, None) is not None:
+                    conduct.updated_at.append(update.site)
+
+    def conclusions(self) -> Iterator[Observation]:
+        trained_normally = {conduct.model for use, conduct in self._conduct.items() if use.training and use.trains}
+        for use, conduct in self._conduct.items():
+            at, switched = sites.span_of(use.site), sites.span_of(conduct.switched)
+            if use.trains:
+                if len(conduct.updated_at) > 1 and conduct.dormant and not conduct.active:
+                    deliberate = conduct.model not in trained_normally and _says(_HELD_STILL, conduct.switched)
+                    kinds, used = tuple(sorted(conduct.dormant)), sites.span_of(conduct.updated_at[0])
+                    yield ModeSlip(use.name, False, kinds, at, switched, used, deliberate)
+                continue
+            is_test = not use.with_grad or not use.training or conduct.model in trained_normally
+            if not is_test or self._may_yet_train(use):
+                continue
+            # Sampling from a generator reads its result too, and is often left in training mode.
+            used_by = use.scored or (use.read if DROPOUT in conduct.active else None)
+            if use.training and conduct.active and conduct.was_trained and used_by and not conduct.rereads_batch:
+                deliberate = conduct.is_sampling or _says(_SAMPLING, use.site)
+                kinds = tuple(sorted(conduct.active))
+                yield ModeSlip(use.name, True, kinds, at, switched, place_of(used_by), deliberate)
+            if conduct.graph_bytes and (not use.training or self._is_validation(use, conduct)):
+                yield UnusedGraph(use.name, at, use.calls > 1, conduct.graph_bytes)
+
+    def _may_yet_train(self, use: Use) -> bool:
+        """Its backward may be still to come."""
+        is_new = use.steps == {self.loop.step} and not self.loop.ended
+        return is_new and use.training and bool(self.loop.updates.optimizers)
+
+    def _is_validation(self, use: Use, conduct: _Conduct) -> bool:
+        """In training mode, a call at every step is more likely an agent that picks its action."""
+        is_action = use.scored and use.scored.name in ("argmax", "max") and len(use.steps) > self.loop.step / 2
+        return bool(use.scored and conduct.was_trained and not is_action and not conduct.rereads_batch)
+
+
+def _says(words: re.Pattern[str], *places: sites.Site | None) -> bool:
+    return any(words.search(mentions.surroundings(place.span)) for place in places if place)

@@ -1,0 +1,101 @@
+"""The most that the device holds, and any one tensor that is too large for it or for this machine."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from torchdoctor.records.common import Observation, Operand
+from torchdoctor.records.memory import LargeTensor, StepPeak
+from torchdoctor.records.progress import Gap
+from torchdoctor.records.units import GIB, format_size
+from torchdoctor.source import places
+from torchdoctor.worker import channel
+from torchdoctor.worker.devices.machine import HOST, machine
+from torchdoctor.worker.script import scopes
+from torchdoctor.worker.script.loop import Forward, Loop, Watcher
+from torchdoctor.worker.script.updates import Update
+from torchdoctor.worker.tracing.events import Call, Op, Origin, describe
+from torchdoctor.worker.tracing.storages import dtype_name, facts, ledger
+from torchdoctor.worker.tracing.tracer import failed_calls, tracer
+
+LIMIT_WITHOUT_BUDGET = 16 * GIB
+STEPS_WITHOUT_VALUES = 3
+
+
+def _is_split() -> bool:
+    """Whether some tensors are on a simulated device, so that those on the host do not count."""
+    return machine.initialised_in is not None
+
+
+def device_bytes() -> int:
+    return sum(known.size for known in ledger.live() if known.device != HOST) if _is_split() else ledger.bytes
+
+
+class Sizes(Watcher):
+    def __init__(self, loop: Loop, stop: Callable[[], NoReturn]) -> None:
+        super().__init__(loop)
+        self._stop = stop
+        self._limit = loop.options.budget or LIMIT_WITHOUT_BUDGET
+        self._on_host: int | None = None  # counted between passes, as counting at every operator would be slow
+        self._reached: Origin | None = None
+        self._large: list[tuple[LargeTensor, torch.Tensor]] = []
+        self._blank_since: int | None = None
+
+    def forward_starting(self, forward: Forward) -> None:
+        if forward.use.calls_this_step <= 2:
+            self._on_host = ledger.bytes - device_bytes()
+
+    def updated(self, update: Update) -> None:
+        self._on_host = ledger.bytes - device_bytes()
+        if self._blank_since is not None and update.step >= self._blank_since + STEPS_WITHOUT_VALUES:
+            self._stop()
+
+    def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
+        for tensor in outputs:
+            known = facts(tensor)
+            if known.size > self._limit and op.origin and not op.info.written:
+                self._large.append((_described(tensor, known.size, op.origin), tensor))
+            elif known.blank and self._blank_since is None:
+                self._go_on_without_values(known.size, op.origin)
+        if self._on_host is not None and ledger.bytes - self._on_host > self.loop.peak:
+            self.loop.peak = ledger.bytes - self._on_host
+            self._reached = op.origin if op.origin and op.origin.site else self._reached
+
+    def called(self, call: Call, result: Any) -> None:
+        """Only now is it known where the tensor lives: a data set on the host is no burden to the GPU."""
+        if not (self._large and call.outermost):
+            return
+        large, self._large = self._large, []
+        for seen, tensor in large:
+            on_device = facts(tensor).device != HOST or not tensor.is_cpu
+            in_a_model = seen.is_weight or tracer.running.modules or tensor.requires_grad
+            if on_device or in_a_model or (facts(tensor).blank and seen.size > LIMIT_WITHOUT_BUDGET):
+                channel.send(seen)
+                channel.send(Gap(f"stopped at a tensor of {format_size(seen.size)}, as the device would have"))
+                self._stop()
+            if facts(tensor).blank and self._blank_since is None:
+                self._go_on_without_values(seen.size, call.origin)
+
+    def _go_on_without_values(self, size: int, origin: Origin | None) -> None:
+        self._blank_since, self.loop.values_are_sound = self.loop.step, False
+        where = f" at {places.file_and_line(origin.site.span)}" if origin and origin.site else ""
+        channel.send(Gap(f"this machine had no room for {format_size(size)} more{where}, so values were not checked"))
+
+    def explains(self, error: BaseException) -> bool:
+        """Made-up values may break anything."""
+        if (like := getattr(error, "like", None)) is not None and isinstance(error, MemoryError):
+            channel.send(_described(like, like.numel() * like.element_size(), failed_calls(error)[-1].origin))
+            return True
+        return self._blank_since is not None
+
+    def conclusions(self) -> Iterator[Observation]:
+        if self.loop.peak > (self.loop.options.budget or self.loop.peak):
+            yield StepPeak(self.loop.peak, describe(self._reached))
+
+
+def _described(tensor: torch.Tensor, size: int, origin: Origin) -> LargeTensor:
+    frames = scopes.user_frames()
+    is_weight = not origin.in_forward and (not origin.direct or any(f.f_code.co_name == "__init__" for f in frames))
+    shape = Operand("", dtype_name(tensor.dtype), tuple(tensor.shape))
+    return LargeTensor(shape, size, origin.describe(), is_weight and origin.name.startswith("empty"))
