@@ -92,7 +92,14 @@ def _ranks(asked: int | None) -> int | None:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _gather(target: Target, script: Script, chosen: Options, progress: contextlib.AbstractContextManager[running.Progress], quiet: bool, verbose: bool) -> Evidence:
+def _gather(
+    target: Target,
+    script: Script,
+    chosen: Options,
+    progress: contextlib.AbstractContextManager[running.Progress],
+    quiet: bool,
+    verbose: bool,
+) -> Evidence:
     """The spinner gives way to the script's own output."""
     last = b"\n"
     with contextlib.ExitStack() as spinner:

@@ -36,6 +36,9 @@ def device_mismatch(evidence: Evidence) -> Iterator[Fault]:
         if holder:
             message, at = f"`{holder.path}` is on {stray.device} and its input is not", holder.at
             label, remedy = "this layer is never moved", "build it in `__init__`, or move it with `.to(device)`"
+        elif source and source.name == "optimizer":
+            message, at = f"the optimizer's state is on {stray.device} and its parameters are not", source.at
+            label, remedy = "its state is left behind", "move the model before building or loading the optimizer"
         elif mismatch.handed_over:
             message, at = f"a batch stays on {stray.device} when the model has moved", mismatch.handed_over
             label, remedy = f"{stray} is still on {stray.device} here", "move each batch: `x = x.to(device)`"

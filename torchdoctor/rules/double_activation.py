@@ -25,9 +25,11 @@ def double_activation(evidence: Evidence) -> Iterator[Fault]:
     for squashed in evidence.of(Squashed):
         wants_logs = re.match("nll|kl|ctc", squashed.second.name, re.IGNORECASE)
         expected = "log-probabilities" if wants_logs else "raw scores"
+        layer = squashed.first.layer
+        built = layer.built if layer and layer.kind in ("Softmax", "Sigmoid") and not squashed.first.direct else None
         yield Fault(
             f"`{squashed.second.title}` expects {expected}, and gets the result of a {squashed.activation}",
-            at=squashed.first.at,
+            at=built or squashed.first.at,
             label=f"the {squashed.activation} is applied here",
             related=_wording.at(squashed.second, "{} takes it here"),
             help="use `log_softmax`"

@@ -38,6 +38,7 @@ TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 functions_off = _C.DisableTorchFunction
 functions_on = _C._EnableTorchFunction
 dispatch_off = _C._DisableTorchDispatch
+autocast_off = _C._DisableAutocast
 modes_removed = _optional("utils._python_dispatch._disable_current_modes")
 function_modes = torch.overrides._get_current_function_mode_stack
 no_torch_function = _C._disabled_torch_function_impl

@@ -62,7 +62,8 @@ class Finiteness(Observer):
     def _trouble(self, op: Op, output: torch.Tensor, value: Value) -> Trouble:
         in_backward = compat.in_backward()
         origin = op.origin or (self._lineage.origin_of(compat.running_node()) if in_backward else None)
-        inherited = [trouble for name, tensor in op.inputs if (trouble := _brought(op, name, tensor))]
+        given = () if op.info.name == "lift_fresh" else op.inputs  # which is given its own result
+        inherited = [trouble for name, tensor in given if (trouble := _brought(op, name, tensor))]
         worst = min(inherited, key=lambda t: (t.value != "NaN", t.deliberate, t.in_backward), default=None)
         if worst and (worst.value == value or not worst.deliberate):
             return replace(worst, value=value, path=_extended(worst, origin))

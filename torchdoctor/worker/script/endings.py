@@ -11,7 +11,6 @@ from torchdoctor.records.job import Script
 from torchdoctor.records.progress import Gap
 from torchdoctor.source.reading import Unreadable
 from torchdoctor.worker import compat, guards
-from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.loading import failures
 from torchdoctor.worker.script.loop import Loop
@@ -23,7 +22,6 @@ from torchdoctor.worker.tracing.tracer import failed_calls
 
 _REFUSED_WRITE = re.compile(r"permission denied|unable to open database|cannot be opened|readonly database", re.I)
 _OFFLINE = re.compile(r"offline|couldn't connect|cannot reach|outgoing traffic", re.I)
-_NO_DEVICE = re.compile(r"not compiled with CUDA|not linked with support|no NVIDIA driver|No CUDA GPUs|libcuda", re.I)
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
 _CLASS_LOSSES = {"cross_entropy", "nll_loss", "multi_margin_loss"}
 
@@ -50,9 +48,7 @@ def obstacle(error: BaseException, script: Script) -> Gap | None:
         return Gap(f"the script expects torchrun: pass --nproc-per-node ({why})")
     if failures.is_of_the_machine(error):
         return Gap(why)
-    if failures.is_our_own(error) or (_NO_DEVICE.search(text) and machine.simulated):
-        return Gap(f"a limit of torchdoctor, and no fault of the script's: {why}")
-    return Gap(f"{why}; choose another with --device") if _NO_DEVICE.search(text) else None
+    return Gap(f"a limit of torchdoctor, and no fault of the script's: {why}") if failures.is_our_own(error) else None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

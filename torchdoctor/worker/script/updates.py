@@ -61,8 +61,8 @@ class Updates(Observer):
         tracer.add(self)
 
     @property
-    def is_stepping(self) -> bool:
-        return bool(self._under_way)
+    def stepping(self) -> torch.optim.Optimizer | None:
+        return self._under_way[0].optimizer if self._under_way else None
 
     def owned(self) -> set[int]:
         """The identities of the tensors that some optimizer holds."""

@@ -10,6 +10,7 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Job
 from torchdoctor.records.loop import CutInDoubt, Standing
 from torchdoctor.records.progress import Gap
+from torchdoctor.records.units import count_of
 from torchdoctor.source import mentions, scripts
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.observers.activations import Activations
@@ -140,7 +141,9 @@ class Watch(Watcher):
         loop = self.loop
         with compat.functions_off():
             if any(watcher.explains(error) for watcher in loop.watchers):
-                channel.send(Gap(f"the script stopped with {type(error).__name__}, after {loop.step} steps"))
+                channel.send(
+                    Gap(f"the script stopped with {type(error).__name__}, after {count_of(loop.step, 'step')}")
+                )
                 return
         if gap := endings.obstacle(error, self._job.script):
             channel.send(gap)

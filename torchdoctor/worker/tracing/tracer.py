@@ -120,7 +120,7 @@ def _is_entry(frame: types.FrameType, name: str) -> bool:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Our own arithmetic: no mode sees it and no graph records it."""
-    with compat.functions_off(), compat.dispatch_off(), torch.no_grad():
+    with compat.functions_off(), compat.dispatch_off(), compat.autocast_off(), torch.no_grad():
         yield
 
 

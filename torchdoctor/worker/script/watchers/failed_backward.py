@@ -22,12 +22,11 @@ class FailedBackward(Watcher):
         self._mark = 0  # nodes below this number are older than the last backward
         self._first_forward: int | None = None
         self._last_backward: sites.Site | None = None
-        self._moved_on = False  # a model has run since then
+        self._last_step = 0  # in which that backward ran
         self._passed: OrderedDict[int, tuple[sites.Site | None, int]] = OrderedDict()  # as which call's argument
         self._attributes: dict[int, tuple[str, sites.Site | None]] = {}
 
     def forward_starting(self, forward: Forward) -> None:
-        self._moved_on = True
         if self._first_forward is None:
             self._first_forward = compat.next_node_number()
         for position, value in enumerate((*forward.args, *forward.kwargs.values())):
@@ -39,7 +38,7 @@ class FailedBackward(Watcher):
 
     def backward_done(self, backward: Backward) -> None:
         if not backward.keeps_graph:
-            self._mark, self._last_backward, self._moved_on = compat.next_node_number(), backward.site, False
+            self._mark, self._last_backward, self._last_step = compat.next_node_number(), backward.site, self.loop.step
         if self.loop.backwards <= 2:  # a graph that a model keeps fails at the second
             variables = (variable for model in self.loop.models.all() for variable in growth.variables_of(model))
             for variable in (variable for variable in variables if variable.owner is not None):
@@ -66,7 +65,7 @@ class FailedBackward(Watcher):
             for older, _ in node.next_functions
             if older is not None and compat.node_number(older) < self._mark <= compat.node_number(node)
         ]
-        if not joints or not self._moved_on:
+        if not joints or (self._last_step == self.loop.step and backward.site != self._last_backward):
             return CarriedGraph(None, struck, None, freed=freed, shared=True)
         node, older = max(joints, key=lambda joint: self._is_named(joint[1]))
         number, origin_of = compat.node_number(older), self.loop.lineage.origin_of

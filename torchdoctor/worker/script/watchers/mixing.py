@@ -18,6 +18,7 @@ from torchdoctor.records.batch import Mixing
 from torchdoctor.records.progress import Remark
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
+from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.loading import failures, independence, subject, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.probes import batches, stepping
@@ -27,7 +28,7 @@ from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.script.values import is_readable
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.tracing import holdings, layers
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.events import Call, tensors_in
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 SAMPLES = (5, 7)  # primes, of which one is no other axis's size
@@ -40,6 +41,7 @@ class Samples(Watcher):
         super().__init__(loop)
         self._loaders, self._sources = loaders, sources
         self._probed: set[Any] = set()
+        self._reshapes: set[Any] = set()
         self._failure: Remark | None = None
 
     def forward_starting(self, forward: Forward) -> None:
@@ -82,16 +84,32 @@ class Samples(Watcher):
             channel.send(self._failure)
             self._failure = None
 
+    def called(self, call: Call, result: Any) -> None:
+        """A reshape in the loop is out of the experiment's sight, but swapping the first two sizes gives it away."""
+        if call.name not in ("view", "reshape") or not call.origin.direct or call.origin.in_forward:
+            return
+        if not isinstance(result, torch.Tensor) or min(result.dim(), call.args[0].dim()) < 2 or result.is_nested:
+            return
+        (count, steps), (first, second) = call.args[0].shape[:2], result.shape[:2]
+        if second != count or first == count or 1 in (first, second) or call.origin.site in self._reshapes:
+            return
+        self._reshapes.add(call.origin.site)
+        evidence = next((words for size, words in self._batch_sizes() if size == count), None)
+        if result.dim() > 2 and (evidence or (first == steps and call.args[0].dim() == result.dim())):
+            channel.send(Mixing(call.origin.describe(), False, True, 0.0, evidence, False, False))
+
+    def _batch_sizes(self) -> Iterator[tuple[int | None, str]]:
+        yield self._loaders.batch_size, f"the DataLoader's batch size is {self._loaders.batch_size}"
+        for binding in list(scopes.bindings())[::-1]:
+            if type(binding.value) is int and vocabulary.BATCH_WORD.fullmatch(binding.name) and len(binding.name) > 1:
+                yield binding.value, f"`{binding.path}` is {binding.value}"
+
     def _batch_axis(self, lead: torch.Tensor, model: nn.Module) -> tuple[int | None, str | None]:
         has_layout = any(hasattr(module, "batch_first") for module in model.modules())
         axes = range(2 if has_layout and lead.dim() > 1 + lead.is_floating_point() else 1)
-        sizes = [(self._loaders.batch_size, "the DataLoader's batch size is {}")]
-        for binding in list(scopes.bindings())[::-1]:
-            if type(binding.value) is int and vocabulary.BATCH_WORD.fullmatch(binding.name) and len(binding.name) > 1:
-                sizes.append((binding.value, f"`{binding.path}` is {{}}"))
-        for size, words in sizes:
+        for size, words in self._batch_sizes():
             if len(matching := [axis for axis in axes if lead.shape[axis] == size]) == 1:
-                return matching[0], words.format(size)
+                return matching[0], words
         source = self._sources.of(lead)
         if source and source.gathered and source.gathered.site and source.shape == lead.shape and lead.is_contiguous():
             return 0, f"line {source.gathered.site.line} gathers samples along it"
@@ -125,7 +143,7 @@ def _experiment(model: nn.Module, inputs: Inputs) -> list[Mixing]:
         module.eval()
     layers.name_layers(twin, layers.path_of(model))
     stepping.perturb(twin)
-    inputs = inputs.changed(lambda _, t: torch.where(t.isnan(), torch.rand_like(t), t) if t.is_floating_point() else t)
+    inputs = inputs.changed(lambda _, tensor: _without_nan(_plain(tensor)))
     lead = independence.lead_of(inputs)
     assert lead is not None
     with channel.held_back() as held, tracer.watching(_Fence(copies)) as fence:
@@ -138,6 +156,18 @@ def _experiment(model: nn.Module, inputs: Inputs) -> list[Mixing]:
         batches.probe(cast(subject.Subject, SimpleNamespace(model=twin, inputs=inputs)))
     found = [seen for seen in held if isinstance(seen, Mixing)]
     return [_weighed(seen) for seen in found if seen.evidence or not (seen.sequence_first and fence.saw_one_sequence)]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in full precision, and off a simulated device, since the experiment's own tensors are on the CPU."""
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    dtype, device = torch.float32 if narrow else tensor.dtype, "cpu" if machine.simulated else tensor.device
+    return tensor.detach().to(device, dtype, copy=True)
+
+
+def _without_nan(tensor: torch.Tensor) -> torch.Tensor:
+    is_dense = tensor.is_floating_point() and tensor.layout == torch.strided
+    return torch.where(tensor.isnan(), torch.rand_like(tensor), tensor) if is_dense else tensor
 
 
 def _weighed(seen: Mixing) -> Mixing:
@@ -173,7 +203,7 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
             for key in [key for key, hook in hooks.items() if not type(hook).__module__.startswith("torch.")]:
                 del hooks[key]
     elif isinstance(value, torch.Tensor):
-        twin = value.detach().clone()
+        twin = _plain(value)
         copies[id(value)] = twin = nn.Parameter(twin, value.requires_grad) if type(value) is nn.Parameter else twin
     elif isinstance(value, torch.Generator):
         twin = value.clone_state()

@@ -1,15 +1,16 @@
 """A `.to()` whose result is dropped, and the line to blame when a batch or a whole model stays behind."""
 
 import ast
+import functools
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchdoctor.records.common import Observation
+from torchdoctor.records.common import Observation, Operation, Span
 from torchdoctor.records.device import Holder, Mismatch
 from torchdoctor.records.loop import DroppedMove
-from torchdoctor.source import mentions
+from torchdoctor.source import reading
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices.machine import HOST
 from torchdoctor.worker.script.loop import Forward, Loop, Watcher
@@ -18,13 +19,14 @@ from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.storages import facts, operand
 
 _MOVES = {"to", "cuda", "cpu"}
+_UPDATES = ("_foreach", "_fused", "add", "mul", "lerp")  # a closure runs the model inside the step too
+_CASTS = {"float", "long", "half", "double"}
 _BATCHING = {"indexing", "index_select", "stack"}
 
 
 class Moves(Watcher):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._is_statement: dict[sites.Site, bool] = {}
         self._slices: set[tuple[int, ...]] = set()  # the shapes of those on the host, in the call that is running
         channel.amend(self._placed)
 
@@ -40,15 +42,11 @@ class Moves(Watcher):
         if call.name not in _MOVES or not (call.outermost and call.origin.direct and site):
             return
         tensor = call.args[0]
-        if isinstance(result, torch.Tensor) and _device(result) != _device(tensor) and self._is_dropped(site):
+        has_moved = isinstance(result, torch.Tensor) and _device(result) != _device(tensor)
+        if has_moved and _is_discarded(site.span):
             channel.send(DroppedMove(call.origin.describe(), operand(tensor), _device(result)))
             # A mismatch is traced to the oldest call behind its stray, which is now this one.
             facts(tensor).origin, facts(tensor).parent = call.origin, None
-
-    def _is_dropped(self, site: sites.Site) -> bool:
-        if site not in self._is_statement:
-            self._is_statement[site] = isinstance(mentions.node_at(site.span), ast.Expr)
-        return self._is_statement[site]
 
     def _placed(self, seen: Observation) -> Observation:
         """Where a data set was made is no help in finding the `.to()` that its batches lack."""
@@ -62,6 +60,10 @@ class Moves(Watcher):
                     return seen
             built = sites.span_of(layers.birth(model).site)
             return replace(seen, holder=Holder("registered", layers.path_of(model), None, built))
+        optimizer = self.loop.updates.stepping
+        if optimizer and seen.operation.name.startswith(_UPDATES) and not forward:  # its state is older than the move
+            built = sites.span_of(self.loop.updates.optimizers.get(optimizer))
+            return replace(seen, source=Operation("optimizer", built))
         made, source = seen.stray.made, seen.source
         if source and source.layer and source.direct:
             return seen
@@ -70,8 +72,22 @@ class Moves(Watcher):
             return seen
         if forward and forward.use.site:
             return replace(seen, handed_over=forward.use.site.span)
-        in_optimizer = self.loop.updates.is_stepping
-        return seen if in_optimizer else replace(seen, handed_over=seen.operation.at)
+        return replace(seen, handed_over=seen.operation.at)
+
+
+@functools.cache
+def _is_discarded(place: Span) -> bool:
+    """Whether the call is a statement of its own, perhaps in a tuple or with a cast after it."""
+    pending = [node.value for node in ast.walk(reading.tree_or_empty(place.file)) if isinstance(node, ast.Expr)]
+    while pending:
+        match pending.pop():
+            case ast.Tuple(elts=parts):
+                pending += parts
+            case ast.Call(func=ast.Attribute(value=tensor, attr=name)) as call if name in _MOVES | _CASTS:
+                if call.lineno == place.line and (not place.column or reading.span_of(place.file, call) == place):
+                    return True
+                pending.append(tensor)
+    return False
 
 
 def _device(tensor: torch.Tensor) -> str:

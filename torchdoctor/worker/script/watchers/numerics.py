@@ -48,10 +48,15 @@ class Numerics(Watcher):
         """It counts even if a later operation absorbs it. A mask that overflows towards -inf still masks."""
         trouble: Trouble = facts(output).trouble
         is_born_here = trouble.origin is op.origin and trouble.kernel == op.info.name and not trouble.deliberate
-        if is_born_here and self.loop.forward and op.info.name not in _CANNOT_OVERFLOW and not compat.in_backward():
+        is_forward = op.origin and (op.origin.in_forward or op.origin.direct) and not compat.in_backward()
+        if is_born_here and is_forward and op.info.name not in _CANNOT_OVERFLOW:
             with unobserved():
                 overflows = bool(output.isposinf().any())
-            self._overflow = self._traced(output, "no further") if overflows else None
+            self._overflow = (
+                self._traced(output, "no loss, since a later operation absorbs it and goes on with a wrong value")
+                if overflows
+                else None
+            )
 
     def forward_starting(self, forward: Forward) -> None:
         if self._is_done or not any(is_readable(tensor) and worst_in(tensor) for tensor in forward.tensors()):
@@ -164,7 +169,8 @@ class Numerics(Watcher):
 
 def _made_at(trouble: Trouble | None) -> Span | None:
     """The script's own line that planted it, or that brought it in from NumPy."""
-    return place_of(trouble.origin) if trouble and trouble.origin and trouble.origin.direct else None
+    origin = trouble.origin if trouble else None
+    return place_of(origin) if origin and (origin.direct or origin.name == "lift_fresh") else None
 
 
 def _is_undefined(trouble: Trouble) -> bool:

@@ -13,7 +13,7 @@ from torchdoctor.source import places
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.script import scopes
-from torchdoctor.worker.script.loop import Forward, Loop, Watcher
+from torchdoctor.worker.script.loop import Loop, Watcher
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.tracing.events import Call, Op, Origin, describe
 from torchdoctor.worker.tracing.storages import dtype_name, facts, ledger
@@ -23,13 +23,9 @@ LIMIT_WITHOUT_BUDGET = 16 * GIB
 STEPS_WITHOUT_VALUES = 3
 
 
-def _is_split() -> bool:
-    """Whether some tensors are on a simulated device, so that those on the host do not count."""
-    return machine.initialised_in is not None
-
-
 def device_bytes() -> int:
-    return sum(known.size for known in ledger.live() if known.device != HOST) if _is_split() else ledger.bytes
+    """On the fullest simulated GPU; without one, in all tensors."""
+    return max(usage.now for usage in machine.usage.values()) if machine.usage else ledger.bytes
 
 
 class Sizes(Watcher):
@@ -37,17 +33,12 @@ class Sizes(Watcher):
         super().__init__(loop)
         self._stop = stop
         self._limit = loop.options.budget or LIMIT_WITHOUT_BUDGET
-        self._on_host: int | None = None  # counted between passes, as counting at every operator would be slow
         self._reached: Origin | None = None
         self._large: list[tuple[LargeTensor, torch.Tensor]] = []
+        self._is_on_device = False
         self._blank_since: int | None = None
 
-    def forward_starting(self, forward: Forward) -> None:
-        if forward.use.calls_this_step <= 2:
-            self._on_host = ledger.bytes - device_bytes()
-
     def updated(self, update: Update) -> None:
-        self._on_host = ledger.bytes - device_bytes()
         if self._blank_since is not None and update.step >= self._blank_since + STEPS_WITHOUT_VALUES:
             self._stop()
 
@@ -58,8 +49,10 @@ class Sizes(Watcher):
                 self._large.append((_described(tensor, known.size, op.origin), tensor))
             elif known.blank and self._blank_since is None:
                 self._go_on_without_values(known.size, op.origin)
-        if self._on_host is not None and ledger.bytes - self._on_host > self.loop.peak:
-            self.loop.peak = ledger.bytes - self._on_host
+        if machine.usage and not self._is_on_device:  # what the host held until now is no burden to the GPU
+            self._is_on_device, self.loop.peak = True, 0
+        if (size := device_bytes()) > self.loop.peak:
+            self.loop.peak = size
             self._reached = op.origin if op.origin and op.origin.site else self._reached
 
     def called(self, call: Call, result: Any) -> None:

@@ -1,0 +1,26 @@
+"""Every script gives exactly the findings that it marks. `sound/` holds loops that are correct but unusual."""
+
+import pytest
+from command import FIXTURES
+from expectations import expected_in
+from watched import findings_in, job_for, reports_of
+
+FILES = sorted((FIXTURES / "run").rglob("*.py"))
+pytestmark = pytest.mark.xdist_group("run-rules")
+
+
+@pytest.fixture(scope="module")
+def reports(request):
+    paths = [item.callspec.params["path"] for item in request.session.items if item.originalname == "test_script"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return dict(zip(paths, reports_of([job_for(path) for path in paths]), strict=True))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_script(path, reports):
+    (target,) = reports[path].targets
+    assert findings_in(reports[path]) == expected_in(path), target.reason
+    assert "could not" not in " ".join((target.reason or "", *target.remarks))
+    if not path.stem.startswith("faulty"):
+        assert target.status == "checked", target.reason

@@ -1,0 +1,22 @@
+"""Watch many scripts from one warm worker, since importing torch costs more than most of them do."""
+
+from torchdoctor import diagnosis
+from torchdoctor.diagnosis.policy import Policy
+from torchdoctor.records.job import Job, Options, Script
+from torchdoctor.source import scripts
+from torchdoctor.supervisor import running
+
+
+def job_for(path, *arguments, steps=100, timeout=300, budget=None, **script):
+    target, _ = scripts.locate([str(path)])
+    named = scripts.accelerators(target, arguments)
+    options = Options(devices=named[:1] or ("cuda",), simulate=True, steps=steps, timeout=timeout, budget=budget)
+    return Job("run", target, options, options.devices[0], script=Script(arguments, named, **script))
+
+
+def reports_of(jobs):
+    return [diagnosis.diagnose("run", [evidence], Policy()) for evidence in running.gather_each(jobs)]
+
+
+def findings_in(report):
+    return sorted((finding.at.line, finding.severity.value, finding.rule) for finding in report.findings)
