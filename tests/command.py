@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,3 +30,11 @@ def torchdoctor(*arguments, cwd=ROOT, env=None):
     result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
     assert "Traceback (most recent call last)" not in result.out + result.err, result.err
     return result
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        is_indented = isinstance(content, str) and content.startswith("\n ")
+        text = textwrap.dedent(content) if is_indented else content
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())

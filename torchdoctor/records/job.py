@@ -29,12 +29,12 @@ class Options:
     simulate: bool = False
     steps: int = 5
     timeout: float = 300
-    jobs: int | None = None  # workers at once
     init: str | None = None
     inputs: tuple[str, ...] = ()
     budget: int | None = None
     card: Card | None = None  # the budget, with what else is known of it
     presets: tuple[Preset, ...] = ()
+    jobs: int | None = None  # workers at once
 
     def of(self, model: "Target") -> "Options":
         """With that model's preset, where no flag overrides it."""

@@ -1,0 +1,130 @@
+"""One untidy project, checked once: each test looks at one of its files."""
+
+import json
+
+import pytest
+from command import torchdoctor, write_files
+
+pytestmark = pytest.mark.xdist_group("projects")
+NET = """
+import torch
+from torch import nn
+{top}
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = {layer}
+    def forward(self, x):
+        {forward}
+"""
+DROPS = "return nn.functional.dropout(self.layer(x)) if 'é' else x"
+
+
+def net(top="", layer="nn.Linear(4, 2)", forward="return self.layer(x)"):
+    return NET.format(top=top, layer=layer, forward=forward)
+
+
+def notebook(*cells):
+    return json.dumps(
+        {"cells": [{"cell_type": "markdown", "source": ""}, *({"cell_type": "code", "source": c} for c in cells)]}
+    )
+
+
+FILES = {
+    "pyproject.toml": "",
+    "src/shop/__init__.py": "import absent_logger\nraise SystemExit",
+    "src/shop/sizes.py": "import absent_logger\nwhile True: pass\nWIDTH = 4\ndef plot(): return absent_logger.plot()",
+    "src/shop/models/__init__.py": "",
+    "src/shop/models/relative.py": net("from ..sizes import WIDTH", "nn.Linear(WIDTH, 2)"),
+    "experiments/rooted.py": net("from shop.sizes import WIDTH", "nn.Linear(WIDTH, 2)"),
+    "experiments/needs_package.py": net("from shop.sizes import plot", "plot()"),
+    "exits.py": net("import os\nos._exit(3)"),
+    "writes.py": net(forward="torch.save(x, 'kept.pt'); open('new.txt', 'w').write('x'); return self.layer(x)"),
+    "kept.pt": "precious",
+    "broken.py": net(forward="return (x"),
+    "hangs.py": net(forward="while True: pass"),
+    "unguessable.py": net(forward="assert x.shape[0] == x.shape[1] == x.sum(); return x"),
+    "markup.py": net(
+        forward="raise ValueError('[/bold] \\x1b[31m \\ud800')", top="def get_inputs(): return [torch.ones(2, 4)]"
+    ),
+    "clean.py": net(forward=DROPS),
+    "with bom (1).py": "\ufeff" + net(forward=DROPS).replace("\n", "\r\n"),
+    "coded.py": ("# coding: latin-1" + net(forward=DROPS)).encode("latin-1"),
+    "study.ipynb": notebook("!pip install torch\n%matplotlib inline", net(forward=DROPS)),
+}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    write_files(folder, FILES)
+    return folder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def outcome(project, tmp_path_factory):
+    before, report = contents(project), tmp_path_factory.mktemp("reports") / "report.json"
+    named = [
+        name for name in FILES if name.endswith((".py", ".ipynb")) and name != "hangs.py" and "Net" in str(FILES[name])
+    ]
+    result = torchdoctor("check", *named, "--device", "cpu", "--report", f"json={report}", cwd=project)
+    return result, json.loads(report.read_text()), before
+
+
+@pytest.fixture
+def target(outcome):
+    return {target["file"]: target for target in outcome[1]["targets"]}.get
+
+
+@pytest.mark.parametrize("file", ["src/shop/models/relative.py", "experiments/rooted.py", "exits.py", "writes.py"])
+def test_it_loads(target, file):
+    assert target(file)["status"] == "checked", target(file)["reason"]
+
+
+def test_a_skipped_exit_is_named(target):
+    assert "exits.py:5 exits" in target("exits.py")["notes"][0]
+
+
+def test_a_package_that_the_model_needs_is_named(target):
+    assert target("experiments/needs_package.py")["status"] == "not_checked"
+    assert "pip install absent_logger" in target("experiments/needs_package.py")["reason"]
+
+
+def test_a_syntax_error_is_placed(target):
+    assert "syntax error at broken.py:10" in target("broken.py")["reason"]
+
+
+def test_a_failed_guess_gives_a_command_and_no_finding(target, outcome):
+    assert target("unguessable.py")["status"] == "not_checked"
+    assert "torchdoctor check unguessable.py:Net --input" in target("unguessable.py")["notes"][0]
+    assert "unguessable.py" not in {finding["file"] for finding in outcome[1]["findings"]}
+
+
+def test_no_file_changes(project, outcome):
+    assert contents(project) == outcome[2]
+
+
+def test_an_exception_is_shown_as_text(outcome):
+    assert "[/bold] \\x1b[31m \\ud800" in outcome[0].out
+    assert "\x1b" not in outcome[0].out
+
+
+def test_how_a_file_was_saved_makes_no_difference(outcome):
+    dropouts = [finding for finding in outcome[1]["findings"] if finding["rule"] == "dropout-in-eval"]
+    places = {f["file"]: (f.get("cell"), f["line"], f["column"], f["end_column"]) for f in dropouts}
+    assert places == {
+        **dict.fromkeys(["clean.py", "with bom (1).py", "coded.py"], (None, 10, 16, 52)),
+        "study.ipynb": (3, 10, 16, 52),
+    }
+    assert "study.ipynb:cell 3:10:16" in outcome[0].out
+    assert outcome[0].status == 1
+
+
+def test_a_hang_is_placed(project):
+    result = torchdoctor("check", "hangs.py", "--timeout", "3", cwd=project)
+    assert result.status == 2
+    assert "timed out" in result.out and "hangs.py:10" in result.out
