@@ -5,7 +5,7 @@ The constants are those of `c10/core/AllocatorConfig.h`, and the policy is that 
 
 import bisect
 
-from torchdoctor.records.units import MIB
+from torchdoctor.records.units import MIB, rounded_up
 
 GRAIN = 512
 LARGEST_SMALL = MIB
@@ -17,10 +17,6 @@ LARGE_GRAIN = 2 * MIB
 
 class OutOfMemory(Exception):
     pass
-
-
-def rounded_up(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
 
 
 def segment_for(size: int) -> int:

@@ -1,29 +1,105 @@
-"""The memory of the cards that `--gpu` knows."""
+"""The cards that `--gpu` knows. docs/memory.md gives the source of each figure."""
+
+import re
+from dataclasses import replace
 
 from torchdoctor.planning import local_gpus
-from torchdoctor.records.common import UsageError
+from torchdoctor.records.common import UsageError, unknown_name
 from torchdoctor.records.scenario import Card
-from torchdoctor.records.units import MIB
+from torchdoctor.records.units import GIB, KIB, MIB
 
-# Total MiB, as `nvidia-smi` prints it.
-_CARDS = {"t4": 15360, "l4": 23034, "rtx3090": 24576, "rtx4090": 24564, "a100-40gb": 40960, "a100-80gb": 81920}
+# Usable MiB as torch reports it on Linux, which is less than the name says; capability; multiprocessors.
+_NVIDIA = {
+    "rtx3070": (7753, (8, 6), 46),
+    "rtx4060": (7807, (8, 9), 24),
+    "rtx3080": (10014, (8, 6), 68),
+    "rtx2080ti": (10997, (7, 5), 68),
+    "rtx3060": (11931, (8, 6), 28),
+    "rtx4070": (11994, (8, 9), 46),
+    "t4": (15095, (7, 5), 40),
+    "rtx5080": (15840, (12, 0), 84),
+    "rtx4080": (16049, (8, 9), 76),
+    "v100-16gb": (16130, (7, 0), 80),
+    "p100": (16280, (6, 0), 56),
+    "a10": (22515, (8, 6), 72),
+    "l4": (22563, (8, 9), 58),
+    "a10g": (22587, (8, 6), 80),
+    "rtx3090": (24115, (8, 6), 82),
+    "a5000": (24138, (8, 6), 64),
+    "rtx4090": (24207, (8, 9), 128),
+    "rtx5090": (32199, (12, 0), 170),
+    "v100-32gb": (32510, (7, 0), 80),
+    "a100-40gb": (40326, (8, 0), 108),
+    "a40": (45416, (8, 6), 84),
+    "l40s": (45589, (8, 9), 142),
+    "rtx6000ada": (48622, (8, 9), 142),
+    "a6000": (48676, (8, 6), 84),
+    "a100-80gb": (81049, (8, 0), 108),
+    "h100": (81079, (9, 0), 132),
+    "h200": (143156, (9, 0), 132),
+    "b200": (182631, (10, 0), 148),
+}
+_APPLE_GIB = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
+_THREADS_PER_MULTIPROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}  # else 2048
+_ALIASES = {"a100": "a100-40gb", "v100": "v100-16gb", "h100-80gb": "h100", "rtxa5000": "a5000", "rtxa6000": "a6000"}
+
+
+def _nvidia(name: str, mebibytes: int, capability: tuple[int, int], multiprocessors: int) -> Card:
+    """The driver sets memory aside for each thread that can be resident, so a larger chip has a larger context."""
+    threads = multiprocessors * _THREADS_PER_MULTIPROCESSOR.get(capability, 2048)
+    return Card(name, mebibytes * MIB, 30 * MIB + threads * 12 * KIB // 5, capability)
+
+
+def _apple(gibibytes: int) -> Card:
+    """Metal's recommended working set."""
+    return Card(f"apple-{gibibytes}gb", gibibytes * GIB * (8 if gibibytes <= 32 else 9) // 12, 0, device="mps")
+
+
+CARDS = (*(_nvidia(name, *facts) for name, facts in _NVIDIA.items()), *map(_apple, _APPLE_GIB))
+NAMES = tuple(card.name or "" for card in CARDS)
+
+
+def _plain(name: str) -> str:
+    """`NVIDIA GeForce RTX 4090`, `rtx-4090` and `4090` are one card; so are `m2-16gb` and `apple-16gb`."""
+    bare = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+    return re.sub(r"^(mac|(apple)?m\d(pro|max|ultra)?)(?=\d+gb$)", "apple", re.sub(r"^(?=\d{4})", "rtx", bare))
+
+
+_BY_NAME = {_plain(card.name or ""): card for card in CARDS}
+_BY_NAME |= {_plain(alias): _BY_NAME[_plain(name)] for alias, name in _ALIASES.items()}
+
+
+def named(name: str) -> Card:
+    if name.lower() == "local":
+        return _local()
+    if (card := _BY_NAME.get(_plain(name))) is None:
+        raise unknown_name("card", name, NAMES, f"choose among local, {', '.join(NAMES)}; or give --gpu-memory")
+    return card
+
+
+def _local() -> Card:
+    if not (gpus := local_gpus.find()):
+        raise UsageError("`--gpu local` found no NVIDIA driver: name a card, or give --gpu-memory")
+    gpu = max(gpus, key=lambda gpu: gpu.free)
+    like = _BY_NAME.get(_plain(gpu.name)) or of_size(gpu.total, "cuda")
+    return Card(f"{gpu.name}'s free memory", gpu.free, like.context, gpu.capability)
 
 
 def usable_memory(name: str) -> int:
-    if name == "local":
-        if not (gpus := local_gpus.find()):
-            raise UsageError("`--gpu local` found no NVIDIA driver: name a card, or give --gpu-memory")
-        return gpus[0].free
-    if name.lower() not in _CARDS:
-        raise UsageError(f"unknown card `{name}`: choose among {', '.join(_CARDS)}, or give --gpu-memory")
-    return _CARDS[name.lower()] * MIB
+    return named(name).memory
 
 
-def usual_context(device: str) -> int:
-    return 500 * MIB if device == "cuda" else 0
+def of_size(memory: int, device: str) -> Card:
+    """A card that is known only by its size gets the largest context of any that is no larger."""
+    contexts = [card.context for card in CARDS if card.device == "cuda" and card.memory <= memory]
+    return Card(None, memory, max(contexts, default=named("rtx4060").context) if device == "cuda" else 0, device=device)
 
 
-def card_for(name: str | None, memory: int | None, device: str) -> Card | None:
-    if name is None and memory is None:
-        return None
-    return Card(name, memory or usable_memory(name or ""), usual_context(device), device=device)
+def card_for(name: str | None, memory: int | None, device: str | None = None) -> Card | None:
+    """With both, the size replaces the card's own. The device is the card's, unless one is given."""
+    if name is None:
+        return None if memory is None else of_size(memory, device or "cuda")
+    card = named(name)
+    if device not in (None, card.device):
+        raise UsageError(f"`--gpu {name}` is a {card.device} device, so it does not go with `--device {device}`")
+    return card if memory is None else replace(card, memory=memory)

@@ -8,6 +8,7 @@ class LocalGpu:
     name: str
     free: int
     total: int
+    capability: tuple[int, int] = (8, 0)
 
 
 def find() -> list[LocalGpu]:
@@ -17,7 +18,11 @@ def find() -> list[LocalGpu]:
     try:
         pynvml.nvmlInit()
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        memories = [(pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle)) for handle in handles]
+        gpus = []
+        for handle in handles:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+            gpus.append(LocalGpu(pynvml.nvmlDeviceGetName(handle), memory.free, memory.total, tuple(capability)))
     except pynvml.NVMLError:
         return []
-    return [LocalGpu(name, memory.free, memory.total) for name, memory in memories]
+    return gpus

@@ -1,16 +1,16 @@
-"""From targets to plans: trace each model, replay its log, and judge it against the budget."""
+"""From targets to plans: trace each model, judge its log against the budget, and look for what would fit."""
 
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import psutil
-
-from torchdoctor.planning import attribution, cards, replay
-from torchdoctor.records.allocations import Traced
-from torchdoctor.records.job import Options, Target
-from torchdoctor.records.plan import Host, Plan, PlanReport
+from torchdoctor.planning import batches, judgement, remedies, subjects
+from torchdoctor.records.allocations import AllocationLog, Assumption, Traced
+from torchdoctor.records.job import Job, Options, Script, Target
+from torchdoctor.records.plan import Plan, PlanReport
 from torchdoctor.records.scenario import Card, Scenario
+from torchdoctor.source import reading
 from torchdoctor.source.targets import expand
 from torchdoctor.supervisor.checking import Progress
 from torchdoctor.supervisor.pool import Pool
@@ -26,48 +26,74 @@ def plan(
     expand: Callable[[Sequence[str]], list[Target]] = expand,
 ) -> PlanReport:
     """`options.devices` names one device, and `options.card` is the budget."""
+    with tempfile.TemporaryDirectory() as folder:
+        expressions = {a: subjects.expression_target(a, folder) for a in targets if subjects.is_expression(a)}
+        written = {target.file: expression for expression, target in expressions.items()}
+        expanded = [] if targets else expand(())
+        for argument in targets:
+            if argument.startswith(subjects.HUB):
+                expanded.append(subjects.config_target(argument))
+            else:
+                expanded += [expressions[argument]] if argument in expressions else expand([argument])
+        with Pool() as pool:
+            workers = Workers(pool, progress)
+            plans = [_plan(found, scenario, workers) for found in workers.find(list(dict.fromkeys(expanded)), options)]
+    plans = [subjects.as_expression(each, written[each.file]) if each.file in written else each for each in plans]
+    return PlanReport(tuple(plans), exit_status(plans, allow_unchecked))
+
+
+def plan_script(
+    target: Target, script: Script, options: Options, scenario: Scenario, progress: Progress, allow_unchecked: bool
+) -> PlanReport:
+    found = Outcome(Job("trace-script", target, options, options.devices[0], script=script))
+    try:
+        reading.parse(target.file)
+    except reading.Unreadable as error:
+        found.reason = str(error)
     with Pool() as pool:
-        workers = Workers(pool, progress)
-        plans = tuple(_plan(found, scenario, workers) for found in workers.find(expand(targets), options))
-    return PlanReport(plans, exit_status(plans, allow_unchecked))
+        planned = _plan(found, scenario, Workers(pool, progress))
+    return PlanReport((planned,), exit_status([planned], allow_unchecked))
 
 
 def exit_status(plans: Sequence[Plan], allow_unchecked: bool) -> int:
     if any(plan.fits is False for plan in plans):
         return 1
-    undecided = any(plan.memory is None or plan.reason or (plan.budget and plan.fits is None) for plan in plans)
+    undecided = any(plan.memory is None or (plan.budget and plan.fits is None) for plan in plans)
     return 2 if not plans or (undecided and not allow_unchecked) else 0
 
 
 def _plan(found: Outcome, scenario: Scenario, workers: Workers) -> Plan:
-    job, target = found.job, found.job.target
-    name = target.name or os.path.basename(target.file)
-    plan = Plan(name, target.file, job.device, target.at, scenario, job.options.card, given=tuple(found.given))
-    if found.reason:
-        return replace(plan, reason=found.reason)
-    (outcome,) = workers.trace(job, [scenario])
+    job, target, card = found.job, found.job.target, found.job.options.card
+    name, file = target.name or os.path.basename(target.file), None if target.is_config else target.file
+    plan = Plan(name, file, job.device, target.at, scenario, card, given=tuple(found.given))
+    outcome = found if found.reason else workers.trace(job, [scenario])[0]
     if outcome.traced is None:
         return replace(plan, reason=outcome.reason or "the trace did not finish")
-    return _judged(plan, outcome.traced, job.options.card)
+    plan = judgement.of(plan, outcome.traced)
+    if card is None or plan.fits is None:
+        return plan
+    return _explored(plan, outcome.traced, card, job, workers)
 
 
-def _judged(plan: Plan, traced: Traced, card: Card | None) -> Plan:
-    log, context = traced.log, card.context if card else cards.usual_context(traced.device)
-    bounded = replay.replay_on(log, card) if card else None
-    played = bounded if bounded and bounded.refused is None else replay.replay(log, traced.device)
-    unknown = next((assumption.text for assumption in traced.assumptions if assumption.open_ended), None)
-    plan = replace(
-        plan,
-        memory=attribution.memory_of(log, played, context),
-        reason=unknown,
-        inputs=traced.inputs,
-        batch=traced.batch,
-        parameters=traced.parameters,
-        parameter_bytes=traced.parameter_bytes,
-        host=Host(traced.host_bytes, psutil.virtual_memory().total),
-        assumptions=traced.assumptions,
-    )
-    if card and bounded and bounded.refused is not None:
-        runs_out = attribution.request_at(log, bounded.refused)
-        return replace(plan, fits=False, short_by=replay.shortfall(log, card, played), runs_out=runs_out)
-    return replace(plan, fits=True if card and not unknown else None)
+def _explored(plan: Plan, traced: Traced, card: Card, job: Job, workers: Workers) -> Plan:
+    """Add the largest batch, and what would make it fit."""
+    gaps: list[str] = []
+
+    def trace(scenarios: Sequence[Scenario]) -> list[Traced | None]:
+        outcomes = workers.trace(job, scenarios, again=True)
+        gaps.extend(outcome.reason for outcome in outcomes if outcome.reason and "--timeout" in outcome.reason)
+        return [o.traced if o.traced and not judgement.unknown_part(o.traced) else None for o in outcomes]
+
+    def trace_batch(size: int) -> AllocationLog | None:
+        (other,) = trace([replace(plan.scenario, batch=size)])
+        return other.log if other else None
+
+    if traced.batch and not plan.reason:
+        limit = traced.most_samples or batches.LIMIT
+        plan = replace(plan, max_batch=batches.largest(traced.batch, traced.log, card, trace_batch, limit))
+    if not plan.fits and not plan.reason:
+        situation = remedies.Situation(plan.scenario, traced, card, plan.max_batch, job.task == "trace-script")
+        found, tried = remedies.search(situation, trace)
+        plan = replace(plan, remedies=found, tried=tried)
+    cut_short = (Assumption(f"the search for what fits was cut short: {gap}") for gap in gaps[:1])
+    return replace(plan, assumptions=(*plan.assumptions, *cut_short))

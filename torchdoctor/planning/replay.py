@@ -1,5 +1,6 @@
 """Play an allocation log through a device's allocator."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from torchdoctor.planning.allocator import CachingAllocator, ExactAllocator, OutOfMemory, Piece
@@ -28,18 +29,20 @@ def replay(log: AllocationLog, device: str, capacity: int | None = None) -> Repl
     allocator = (CachingAllocator if device == "cuda" else ExactAllocator)(capacity)
     result, blocks = Replay(), log.blocks
     pieces: dict[int, Piece] = {}
-    try:
-        for event in log.events:
-            if event > 0:
+    for event in log.events:
+        if event > 0:
+            try:
                 pieces[event] = allocator.allocate(blocks[event - 1].size)
-            elif event == EMPTY_CACHE:
-                allocator.empty_cache()
-            else:
-                allocator.free(pieces.pop(-event))
-            result.allocated.append(allocator.allocated)
-            result.reserved.append(allocator.reserved)
-    except OutOfMemory:
-        result.refused = len(result.allocated)
+            except OutOfMemory:
+                if not blocks[event - 1].optional:
+                    result.refused = len(result.allocated)
+                    break
+        elif event == EMPTY_CACHE:
+            allocator.empty_cache()
+        elif piece := pieces.pop(-event, None):
+            allocator.free(piece)
+        result.allocated.append(allocator.allocated)
+        result.reserved.append(allocator.reserved)
     return result
 
 
@@ -49,13 +52,13 @@ def replay_on(log: AllocationLog, card: Card) -> Replay:
 
 
 def fits(log: AllocationLog, card: Card) -> bool:
-    return card.context <= card.memory and replay_on(log, card).refused is None
+    return replay_on(log, card).refused is None
 
 
 def shortfall(log: AllocationLog, card: Card, unbounded: Replay) -> int:
     """How much more memory the card would need, to within a thousandth of the peak."""
     room = card.memory - card.context
-    too_little, enough = max(room, unbounded.peak_allocated - 1), max(unbounded.peak_reserved, room + 1)
+    too_little, enough = room, max(unbounded.peak_reserved, room + 1)
     while enough - too_little > max(1, enough // 1000):
         middle = (too_little + enough) // 2
         if replay(log, card.device, middle).refused is None:
@@ -63,3 +66,16 @@ def shortfall(log: AllocationLog, card: Card, unbounded: Replay) -> int:
         else:
             too_little = middle
     return enough - room
+
+
+def settled(log: AllocationLog, card: Card) -> Replay:
+    """On the card if it fits there, and otherwise on one without a limit."""
+    bounded = replay_on(log, card)
+    return bounded if bounded.refused is None else replay(log, card.device)
+
+
+def fixed_bytes(log: AllocationLog) -> int:
+    """The most that weights, their gradients and the optimizer's state hold at once: no batch size changes it."""
+    fixed = [block.size * (block.kind not in ("activations", "temporaries")) for block in log.blocks]
+    changes = (fixed[event - 1] if event > 0 else -fixed[-event - 1] for event in log.events if event != EMPTY_CACHE)
+    return max(itertools.accumulate(changes), default=0)

@@ -16,6 +16,7 @@ class Block(NamedTuple):
     kind: Kind
     asked: int  # the operation that asked for it, as an index
     owner: int  # the same, except for what belongs to a parameter: then the making of that parameter
+    optional: bool = False  # a workspace that its kernel does without, if there is no room
 
 
 class Phase(NamedTuple):
@@ -50,5 +51,8 @@ class Traced(Observation):
     parameter_bytes: int
     host_bytes: int  # the most that tensors hold in the host's RAM
     assumptions: tuple[Assumption, ...]
+    uses_bfloat16: bool = False
     batch: int | None = None  # None where it cannot be changed
     inputs: tuple[str, ...] = ()
+    checkpointing: str | None = None  # the code that `--checkpointing` stood for
+    most_samples: int | None = None  # in the script's data set

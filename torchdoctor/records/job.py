@@ -55,6 +55,7 @@ class Target:
     searched: bool = False  # found in a folder, so it is no error if it holds no model
     parts: frozenset[str] = frozenset()  # its classes that the folder's other models are built from
     borrowed: frozenset[str] = frozenset()  # what it calls from the folder's other files, which are checked there too
+    is_config: bool = False  # the file is a transformers configuration, and no code
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Script:
     cut_loaders: bool = True
 
 
-Task = Literal["run", "survey", "examine", "train", "size", "resolve", "trace", "hardware"]
+Task = Literal["run", "survey", "examine", "train", "size", "resolve", "trace", "trace-script", "hardware"]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ def parse_size(text: str) -> int:
     return round(float(number) * scale)
 
 
+def rounded_up(size: int, grain: int) -> int:
+    return -(-size // grain) * grain
+
+
 def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -15,6 +15,7 @@ from torchdoctor.supervisor.pool import Pool
 
 # Meta kernels import these. Once is enough, for all the traces that follow the first.
 _SHAPE_LIBRARIES = ("import torch._dynamo", "import torch.fx.experimental.symbolic_shapes")
+_TRANSFORMERS = ("from transformers import AutoConfig, AutoModel, PreTrainedModel",)
 
 
 @dataclass
@@ -47,10 +48,12 @@ class Workers:
 
     def find(self, targets: Sequence[Target], options: Options) -> list[Outcome]:
         """Each model, in the order asked for. A file that yields none stands in for them."""
-        job = Job("survey", targets[0], options, options.devices[0]) if targets else None
-        outcomes = {target: Outcome(replace(job, target=target)) for target in targets if job}
+        outcomes = {target: Outcome(Job("survey", target, options, options.devices[0])) for target in targets}
         models: dict[Target, list[Target]] = {}
         for target, outcome in outcomes.items():
+            if target.is_config:
+                outcome.job = replace(outcome.job, task="trace", libraries=_TRANSFORMERS)
+                continue
             try:
                 self._pool.submit(replace(outcome.job, libraries=heavy_imports(parse(target.file))))
             except Unreadable as error:
@@ -67,6 +70,8 @@ class Workers:
 
     def trace(self, job: Job, scenarios: Sequence[Scenario], again: bool = False) -> list[Outcome]:
         libraries = job.libraries + (_SHAPE_LIBRARIES if again else ())
+        if again and job.task == "trace-script":
+            libraries += heavy_imports(parse(job.target.file))
         outcomes = {scenario: Outcome(replace(job, scenario=scenario, libraries=libraries)) for scenario in scenarios}
         for outcome in outcomes.values():
             self._pool.submit(outcome.job)

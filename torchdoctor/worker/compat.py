@@ -155,6 +155,34 @@ def swap_data(storage: Any, other: Any) -> None:
     storage._swap_data_ptr_(other)
 
 
+attention_by_parts = torch._scaled_dot_product_attention_math
+_composites: list[Any] = []  # a registration lasts as long as its library
+
+
+def override_composite(name: str, kernel: Callable[..., Any]) -> None:
+    """`kernel` is given the operator's usual implementation, then its arguments."""
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    usual = functools.partial(get_kernel(operator, DispatchKey.CPU).call_boxed, DispatchKeySet(DispatchKey.CPU))
+    _composites.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl(operator, functools.partial(kernel, usual), "CompositeImplicitAutograd", allow_override=True)
+
+
+def join_fake_group(ranks: int) -> None:
+    """As rank 0. Collectives return at once, and leave their outputs as they are."""
+    from torch.distributed.tensor._sharding_prop import ShardingPropagator
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    propagate = ShardingPropagator._propagate_tensor_meta_non_cached
+
+    def unseen(*args: Any) -> Any:  # DTensor finds shapes by running each operator on fake tensors of the full size
+        with functions_off(), modes_removed():
+            return propagate(*args)
+
+    ShardingPropagator._propagate_tensor_meta_non_cached = unseen
+    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor."""
     return getattr(tensor, "_local_tensor", tensor)

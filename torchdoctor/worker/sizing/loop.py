@@ -1,7 +1,7 @@
 """The training loop that is assumed for a model which comes without one."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,10 +57,15 @@ def _loss_of(output: Any, scenario: Scenario) -> torch.Tensor | None:
     return sum(losses[1:], losses[0]) if losses else None
 
 
-def described(scenario: Scenario, steps: int) -> Assumption:
+def assumptions(scenario: Scenario, steps: int, batch: int | None) -> Iterator[Assumption]:
     if scenario.inference:
-        return Assumption(f"{count_of(steps, 'forward')} in eval mode under `torch.no_grad()`, each output dropped")
-    return Assumption(
+        yield Assumption(f"{count_of(steps, 'forward')} in eval mode under `torch.no_grad()`, each output dropped")
+        return
+    yield Assumption(
         f"{count_of(steps, 'step')} of {optimizers.title(scenario.optimizer)}; the loss is the model's own, else "
         "`output.float().square().mean()`; the output is dropped before backward; `zero_grad()` follows the step"
     )
+    if steps < STEPS:
+        yield Assumption("one step is too few to hold the optimizer's state and the activations together", "low")
+    if scenario.accumulate > 1 and batch:
+        yield Assumption(f"the batch of {batch:,} is split into micro-batches of {-(-batch // scenario.accumulate):,}")

@@ -3,13 +3,23 @@
 import torch
 from torch import nn
 
+from torchdoctor.records.scenario import Scenario
 from torchdoctor.worker import compat
 from torchdoctor.worker.loading import independence, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.sizing.blocks import CannotApply
 
 
-class CannotResize(Exception):
-    pass
+def applied(inputs: Inputs, axis: int | None, scenario: Scenario) -> Inputs:
+    """The inputs of one forward."""
+    if scenario.seq_len:
+        inputs = _with_length(inputs, axis, scenario.seq_len)
+    if scenario.batch or scenario.accumulate > 1:
+        inputs = _with_batch(inputs, axis, -(-(scenario.batch or batch_of(inputs, axis) or 1) // scenario.accumulate))
+    if scenario.dtype:
+        dtype = getattr(torch, scenario.dtype)
+        inputs = inputs.changed(lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    return inputs
 
 
 def batch_axis(model: nn.Module, inputs: Inputs) -> int | None:
@@ -29,9 +39,9 @@ def batch_of(inputs: Inputs, axis: int | None) -> int | None:
     return None if lead is None or axis is None else int(lead.shape[axis])
 
 
-def with_batch(inputs: Inputs, axis: int | None, size: int) -> Inputs:
+def _with_batch(inputs: Inputs, axis: int | None, size: int) -> Inputs:
     if axis is None or (count := batch_of(inputs, axis)) is None:
-        raise CannotResize('the inputs have no batch axis: give one, as in --input "f32[B=8,10]"')
+        raise CannotApply('the inputs have no batch axis: give one, as in --input "f32[B=8,10]"')
 
     def resize(name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_square_mask = vocabulary.role_of(name) == "mask" and tensor.dim() == 2 and len(set(tensor.shape)) == 1
@@ -42,11 +52,11 @@ def with_batch(inputs: Inputs, axis: int | None, size: int) -> Inputs:
     return inputs if size == count else inputs.changed(resize)
 
 
-def with_length(inputs: Inputs, axis: int | None, length: int) -> Inputs:
-    """The sequence axis is the first beside the batch axis, or the last for a single row of ids."""
+def _with_length(inputs: Inputs, axis: int | None, length: int) -> Inputs:
+    """The sequence axis is the first beside the batch axis."""
     lead = independence.lead_of(inputs)
     if lead is None or axis is None or lead.dim() not in (2, 3) or (lead.dim() == 2 and lead.is_floating_point()):
-        raise CannotResize("--seq-len needs ids of two axes or features of three: give other sizes with --input")
+        raise CannotApply("--seq-len needs ids of two axes or features of three: give other sizes with --input")
     along = int(axis == 0)
     old, batch = lead.shape[along], lead.shape[axis]
 

@@ -1,8 +1,8 @@
-"""Trace a model under the default loop, and send the log."""
+"""Trace a model under the default loop."""
 
 import gc
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -14,39 +14,51 @@ from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.loading import failures, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.subject import weight_bytes
-from torchdoctor.worker.sizing import loop, resizing
+from torchdoctor.worker.sizing import blocks, loop, parallel, resizing
+from torchdoctor.worker.sizing.doubts import Doubts
 from torchdoctor.worker.tracing import holdings
+from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.recorder import Recorder
 
 
 def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> Traced:
-    host_bytes = weight_bytes(model)
-    axis = resizing.batch_axis(model, inputs)
+    host_bytes, axis = weight_bytes(model), resizing.batch_axis(model, inputs)
     batch = scenario.batch or resizing.batch_of(inputs, axis)
-    if scenario.seq_len:
-        inputs = resizing.with_length(inputs, axis, scenario.seq_len)
-    if scenario.batch or scenario.accumulate > 1:
-        inputs = resizing.with_batch(inputs, axis, -(-(batch or 1) // scenario.accumulate))
+    inputs = resizing.applied(inputs, axis, scenario)
     if scenario.dtype:
-        dtype = getattr(torch, scenario.dtype)
-        model.to(dtype)
-        inputs = inputs.changed(lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        model.to(getattr(torch, scenario.dtype))
+    count, size = weigh([model])
+    code = blocks.apply_checkpointing(model) if scenario.checkpointing else None
+    assumptions, recorder = list(loop.assumptions(scenario, steps, batch)), Recorder()
+    is_sharded = scenario.gpus > 1 and scenario.strategy == "fsdp"
+    if is_sharded:
+        assumptions.append(parallel.shard(model, scenario.gpus, recorder))
     model.to(machine.kind)
     gc.collect()
-    recorder = Recorder().start()
-    recorder.adopt(_in_moving_order(model))
-    assumptions = [loop.described(scenario, steps)]
-    try:
-        loop.run(model, _feeder(model, inputs, recorder), scenario, steps, recorder)
-    except (Exception, SystemExit) as error:
-        channel.debug(error)
-        assumptions.append(Assumption(f"the trace stopped early: {failures.summary(error)}", "low", open_ended=True))
-    recorder.stop()
-    weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
-    count, size = sum(weight.numel() for weight in weights), sum(w.numel() * w.element_size() for w in weights)
-    return Traced(
-        machine.kind, recorder.log([model]), count, size, host_bytes, tuple(assumptions), batch, inputs.describe()
-    )
+    with recorder.recording(), tracer.watching(Doubts()) as doubts:
+        recorder.adopt(_in_moving_order(model))
+        if scenario.gpus > 1 and not is_sharded and not scenario.inference:
+            assumptions.append(parallel.replicate(model, recorder))
+        on_device = inputs.changed(_moved)
+        try:
+            loop.run(model, lambda: on_device.call(model), scenario, steps, recorder)
+        except (Exception, SystemExit) as error:
+            assumptions.append(stopped_by(error))
+        log = recorder.log([model])
+    assumptions += doubts.assumptions()
+    traced = Traced(machine.kind, log, count, size, host_bytes, tuple(assumptions), doubts.saw_bfloat16)
+    return replace(traced, batch=batch, inputs=inputs.describe(), checkpointing=code)
+
+
+def stopped_by(error: BaseException) -> Assumption:
+    channel.debug(error)
+    return Assumption(f"the trace stopped early: {failures.summary(error)}", "low", open_ended=True)
+
+
+def weigh(models: list[nn.Module]) -> tuple[int, int]:
+    """The number of parameters, and their bytes."""
+    weights = {id(w): w for model in models for w in model.parameters() if not nn.parameter.is_lazy(w)}.values()
+    return sum(weight.numel() for weight in weights), sum(weight.numel() * weight.element_size() for weight in weights)
 
 
 def _in_moving_order(module: nn.Module) -> Iterator[torch.Tensor]:
@@ -58,12 +70,7 @@ def _in_moving_order(module: nn.Module) -> Iterator[torch.Tensor]:
     yield from (value for _, value in holdings.plain_attributes(module) if isinstance(value, torch.Tensor))
 
 
-def _feeder(model: nn.Module, inputs: Inputs, recorder: Recorder) -> Callable[[], Any]:
-    """One batch, which stays on the device throughout, as each of a real loop's does until the next replaces it."""
-
-    def moved(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        device = HOST if vocabulary.role_of(name) == "lengths" else machine.kind
-        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
-
-    batch = inputs.changed(moved)
-    return lambda: batch.call(model)
+def _moved(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """One batch stays on the device throughout, as each of a real loop's does until the next replaces it."""
+    device = HOST if vocabulary.role_of(name) == "lengths" else machine.kind
+    return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)

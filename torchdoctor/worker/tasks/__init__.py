@@ -19,6 +19,7 @@ _TASKS: dict[str, Callable[[Job], None]] = {
     "run": running.run,
     "resolve": planning.resolve,
     "trace": planning.trace,
+    "trace-script": planning.trace_script,
     "hardware": hardware.describe,
 }
 

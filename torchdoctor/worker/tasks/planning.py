@@ -1,20 +1,27 @@
 """The jobs of `memplan`."""
 
+import ast
 from dataclasses import replace
 
+from torchdoctor.records.allocations import Traced
+from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Gap, Resolved
 from torchdoctor.records.units import MIB
-from torchdoctor.source import mentions
+from torchdoctor.source import mentions, reading
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.loading import failures
 from torchdoctor.worker.loading.building import Builder, NotAModel
+from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
 from torchdoctor.worker.loading.session import open_program
 from torchdoctor.worker.loading.subject import FIRST_ALLOWANCE, Subject
-from torchdoctor.worker.sizing import resizing, steps
+from torchdoctor.worker.script.sizing import ScriptTrace
+from torchdoctor.worker.sizing import hub, steps
+from torchdoctor.worker.sizing.blocks import CannotApply
 from torchdoctor.worker.tasks.setup import prepare
+from torchdoctor.worker.weightless import cuda
 from torchdoctor.worker.weightless.kernel import weightless
 
 REAL_BYTES = 32 * MIB
@@ -36,15 +43,53 @@ def resolve(job: Job) -> None:
         channel.send(Resolved(replace(subject.recipe, batch=None, accelerators=named)))
 
 
-def trace(job: Job) -> None:
-    weightless.ceiling = REAL_BYTES
-    machine.stands_in = job.device != "cpu" and job.device not in job.recipe.accelerators
+def imitate_device(job: Job) -> None:
+    """After `prepare`: the card that was named, and its choice of kernels."""
+    if card := job.options.card:
+        machine.memory, machine.capability = card.memory, card.capability
+    cuda.install()
+
+
+def _prepare(job: Job, named: tuple[str, ...], real_bytes: int) -> None:
+    weightless.ceiling = real_bytes
+    machine.stands_in = job.device != "cpu" and job.device not in named
     prepare(job.device, simulate=True, retarget=True)
+    imitate_device(job)
+
+
+def trace(job: Job) -> None:
+    _prepare(job, job.recipe.accelerators, REAL_BYTES)
     channel.stage("building the model")
-    with channel.held_back():
-        subject = Subject.load(Builder(job.target, open_program(job.target)), job.recipe, fits=False)
-    channel.stage("tracing a training step")
     try:
-        channel.send(steps.trace(subject.model, subject.inputs, job.scenario, job.options.steps))
-    except resizing.CannotResize as error:
+        with channel.held_back():
+            traced = _trace_configured(job) if job.target.is_config else _trace_written(job)
+    except CannotApply as error:
         channel.send(Gap(str(error), total=True))
+    except (Exception, SystemExit) as error:
+        channel.debug(error)
+        channel.send(Gap(f"it could not be set up: {failures.summary(error)}", total=True))
+    else:
+        channel.send(traced)
+
+
+def _trace_written(job: Job) -> Traced:
+    subject = Subject.load(Builder(job.target, open_program(job.target)), job.recipe, fits=False)
+    channel.stage("tracing")
+    return steps.trace(subject.model, subject.inputs, job.scenario, job.options.steps)
+
+
+def _trace_configured(job: Job) -> Traced:
+    call = reading.parse_arguments(job.options.init or "")
+    overrides = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
+    model, assumption = hub.build(job.target.file, overrides)
+    given = job.options.inputs
+    inputs = Inputs.from_specs(model, map(parse_input, given)) if given else hub.inputs_for(model)
+    channel.stage("tracing")
+    traced = steps.trace(model, inputs, job.scenario, job.options.steps)
+    return replace(traced, assumptions=(assumption, *traced.assumptions))
+
+
+def trace_script(job: Job) -> None:
+    _prepare(job, job.script.accelerators, REAL_BYTES)
+    channel.stage("running the script")
+    ScriptTrace(job).run()

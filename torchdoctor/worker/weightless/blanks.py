@@ -48,6 +48,16 @@ def release(tensor: torch.Tensor) -> None:
         ledger.mark_blank(known)
 
 
+def resize(storage: Any, size: int) -> None:
+    """A mapping cannot grow, and data can be swapped only with an empty storage or one of equal size."""
+    with compat.functions_off(), compat.dispatch_off():
+        compat.swap_data(storage, torch.UntypedStorage(0))
+        if size:
+            compat.swap_data(storage, _mapped(size))
+    ledger.mark_blank(known := storage_facts(storage))
+    ledger.resize(known, size)
+
+
 def copy_by_size() -> None:
     """`deepcopy` would fill its copy, and a DataLoader's worker would copy a batch into shared memory."""
     pickler: Any = multiprocessing.reduction.ForkingPickler

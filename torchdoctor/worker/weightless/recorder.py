@@ -1,7 +1,8 @@
 """The log of what a run allocates and frees on its device, and of what each block is for."""
 
 import bisect
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_within
 from torchdoctor.worker.tracing.storages import Facts, facts, ledger
 from torchdoctor.worker.tracing.tracer import BACKWARDS, Observer, tracer
+from torchdoctor.worker.weightless.cuda import scratch
 
 # Under a dispatch mode torch writes these out of place; without one it reuses the first operand, if nothing else does.
 _IN_PLACE_IN_BACKWARD = {"add", "scatter_add", "scatter", "index_add", "index_put", "masked_scatter"}
@@ -24,13 +26,13 @@ _IN_PLACE_IN_BACKWARD = {"add", "scatter_add", "scatter", "index_add", "index_pu
 class _Entry:
     """`known` is None for memory that no tensor stands for, such as a kernel's scratch."""
 
-    __slots__ = "asked", "freed", "kind", "known", "made", "on_host", "owner", "size"
+    __slots__ = "asked", "freed", "kind", "known", "made", "on_host", "optional", "owner", "size"
 
     def __init__(self, size: int, kind: Kind, asked: int, known: Facts | None, made: int) -> None:
         self.size, self.kind, self.asked, self.owner, self.known = size, kind, asked, asked, known
         self.made = made
         self.freed: int | None = None
-        self.on_host = False
+        self.on_host = self.optional = False
 
 
 class Recorder(Observer):
@@ -51,15 +53,16 @@ class Recorder(Observer):
         self._optimizing: Origin | None = None
         self._kept: set[Any] = set()
 
-    def start(self) -> "Recorder":
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        torch.cuda.empty_cache = torch.accelerator.empty_cache = lambda: self._events.append(None)
         ledger.on_free.append(self._freed)
-        register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer))
-        register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer))
-        torch.cuda.empty_cache = lambda: self._events.append(None)
-        return tracer.add(self)
-
-    def stop(self) -> None:
-        tracer.remove(self)
+        with (
+            register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer)),
+            register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer)),
+            tracer.watching(self),
+        ):
+            yield
         ledger.on_free.remove(self._freed)
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -80,13 +83,13 @@ class Recorder(Observer):
     def end_step(self) -> None:
         self.step += 1
 
-    def scratch(self, size: int, kind: Kind = "temporaries") -> _Entry:
-        """Memory that a kernel takes for itself, until `release`."""
+    def _take(self, size: int, kind: Kind = "temporaries") -> _Entry:
+        """Memory that a kernel takes for itself, until `_release`."""
         entry = _Entry(size, kind, self._place_now(tracer.running.origin), None, len(self._events))
         self._events.append(entry)
         return entry
 
-    def release(self, entry: _Entry) -> None:
+    def _release(self, entry: _Entry) -> None:
         entry.freed = len(self._events)
         self._events.append(entry)
 
@@ -94,7 +97,7 @@ class Recorder(Observer):
         """Memory that is taken the first time that it is needed, and never given back."""
         if name not in self._kept:
             self._kept.add(name)
-            self.scratch(size, kind)
+            self._take(size, kind)
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if tracer.running.modules or compat.in_backward() or next(module.parameters(), None) is None:
@@ -124,6 +127,11 @@ class Recorder(Observer):
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         self._overwritten = None
         in_backward, entry = compat.in_backward(), None
+        on_cuda = machine.kind == "cuda" and bool(op.inputs) and facts(op.inputs[0][1]).device != HOST
+        if on_cuda and scratch.is_skipped(op):
+            return
+        extra = scratch.of(op, outputs) if on_cuda else None
+        taken = [self._take(size) for size in extra.before] if extra else []
         for tensor in outputs:
             known = facts(tensor)
             old = self._live.get(known.number)
@@ -134,11 +142,18 @@ class Recorder(Observer):
             entry = self._enter(known, "temporaries" if transient else "activations", self._place_now(op.origin))
             entry.on_host = known.device == ADRIFT and machine.thread.last == HOST
             if old:  # resized
-                self.release(old)
+                self._release(old)
         if entry and len(outputs) == 1 and op.inputs and self._would_be_in_place(op, in_backward):
             first = self._live.get(facts(op.inputs[0][1]).number)
             if first and first is not entry and first.size == entry.size:
                 self._overwritten = first, entry
+        if on_cuda and op.info.name in scratch.PRODUCTS:  # one for each thread, and backward has its own
+            self.keep(("cuBLAS", in_backward), scratch.blas_workspace())
+        if extra:
+            taken += [*map(self._take, extra.after), self._take(extra.wanted)]
+            taken[-1].optional = True
+            for entry in reversed(taken):
+                self._release(entry)
 
     def resized(self, known: Facts) -> None:
         """A storage changed its size with no operator."""
@@ -146,7 +161,7 @@ class Recorder(Observer):
         if known.size:
             self._enter(known, "parameters", self._place_now(tracer.running.origin))
         if old:
-            self.release(old)
+            self._release(old)
 
     @staticmethod
     def _would_be_in_place(op: Op, in_backward: bool) -> bool:
@@ -167,7 +182,7 @@ class Recorder(Observer):
             assert result.known
             result.size, entry.known, self._live[result.known.number] = 0, result.known, entry
         else:
-            self.release(entry)
+            self._release(entry)
 
     def _enter_phase(self, name: PhaseName) -> None:
         if self._phases[-1][1:] != (self.step, name):
@@ -256,7 +271,7 @@ class Recorder(Observer):
             elif id(entry) in numbers:
                 events.append(-numbers[id(entry)])
             elif entry.size and (machine.kind == HOST or not self._is_on_host(entry)):
-                blocks.append(Block(entry.size, self._kind_of(entry), entry.asked, entry.owner))
+                blocks.append(Block(entry.size, self._kind_of(entry), entry.asked, entry.owner, entry.optional))
                 numbers[id(entry)] = len(blocks)
                 events.append(len(blocks))
         kept_before.append(len(events))

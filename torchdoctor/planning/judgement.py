@@ -1,0 +1,84 @@
+"""One trace against one budget. `check`, `run` and `memplan` all get their verdict here."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+import psutil
+
+from torchdoctor.planning import attribution, cards, replay
+from torchdoctor.records.allocations import Assumption, Confidence, Traced
+from torchdoctor.records.plan import Host, Plan
+from torchdoctor.records.scenario import Card
+from torchdoctor.records.units import MIB, format_size
+
+SMALLEST_CARDS = 4
+GROWING_STEPS = 3
+
+
+def of(plan: Plan, traced: Traced) -> Plan:
+    """Fill in a plan that has its target and budget."""
+    log, card = traced.log, plan.budget
+    bounded = replay.replay_on(log, card) if card else None
+    played = bounded if bounded and bounded.refused is None else replay.replay(log, traced.device)
+    context = (card or cards.of_size(played.peak_reserved, traced.device)).context
+    assumptions = (*traced.assumptions, *_growth(traced), *_of_the_model(plan, traced, context))
+    plan = replace(
+        plan,
+        memory=attribution.memory_of(log, played, context),
+        reason=unknown_part(traced),
+        inputs=traced.inputs,
+        batch=traced.batch,
+        parameters=traced.parameters,
+        parameter_bytes=traced.parameter_bytes,
+        host=Host(played.peak_allocated if plan.device == "cpu" else traced.host_bytes, psutil.virtual_memory().total),
+        assumptions=assumptions,
+        confidence=max((each.confidence for each in assumptions), key=get_args(Confidence).index, default="high"),
+    )
+    if card is None or bounded is None:
+        return plan if plan.reason else replace(plan, cards=_smallest_cards(traced, played))
+    if bounded.refused is None:
+        return replace(plan, fits=None if plan.reason else True)
+    runs_out = attribution.request_at(log, bounded.refused)
+    return replace(plan, fits=False, short_by=replay.shortfall(log, card, played), runs_out=runs_out)
+
+
+def unknown_part(traced: Traced) -> str | None:
+    return next((each.text for each in (*traced.assumptions, *_growth(traced)) if each.open_ended), None)
+
+
+def _growth(traced: Traced) -> Iterator[Assumption]:
+    """A loop that holds more after every step has no peak."""
+    log = traced.log
+    starts = [phase.start for before, phase in itertools.pairwise(log.phases) if before.name == "optimizer"]
+    if len(starts) <= GROWING_STEPS:
+        return
+    held = replay.replay(log, "cpu").allocated
+    rises = [held[after - 1] - held[before - 1] for before, after in itertools.pairwise(starts[-GROWING_STEPS - 1 :])]
+    if min(rises) > max(MIB // 16, max(held) // 10_000):
+        grows = f"memory grows by {format_size(min(rises))} with each step: `torchdoctor run` finds what holds it"
+        yield Assumption(grows, "low", open_ended=True)
+
+
+def _of_the_model(plan: Plan, traced: Traced, context: int) -> Iterator[Assumption]:
+    if any(given.source == "guess" for given in plan.given):
+        yield Assumption("sizes were guessed, so this is not your own step: give --init and --input", "low")
+    if traced.device == "cpu":
+        yield Assumption("tensors only: Python, torch itself and the BLAS library's buffers come on top")
+    elif traced.device == "mps":
+        yield Assumption("simulated: Metal's allocator and kernels are not modelled, nor compared with a Mac", "low")
+    else:
+        major, minor = (plan.budget or cards.of_size(0, "cuda")).capability
+        yield Assumption(f"simulated: eager mode, compute capability {major}.{minor}, the allocator's default settings")
+        yield Assumption(f"the CUDA context takes about {context // MIB} MiB, and nothing else uses the card")
+
+
+def _smallest_cards(traced: Traced, played: replay.Replay) -> tuple[Card, ...]:
+    def fits(card: Card) -> bool:
+        room = card.memory - card.context
+        if card.device != traced.device or (traced.uses_bfloat16 and card.capability < (8, 0)):
+            return False
+        return played.peak_reserved <= room or (played.peak_allocated <= room and replay.fits(traced.log, card))
+
+    return tuple(itertools.islice(filter(fits, cards.CARDS), SMALLEST_CARDS))

@@ -1,0 +1,52 @@
+"""One rank's memory under data parallelism."""
+
+import torch
+from torch import nn
+
+from torchdoctor.records.allocations import Assumption
+from torchdoctor.records.units import MIB
+from torchdoctor.worker import compat
+from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.sizing import blocks
+from torchdoctor.worker.tracing.storages import storage_facts
+from torchdoctor.worker.weightless import blanks
+from torchdoctor.worker.weightless.recorder import Recorder
+
+BUCKET = 25 * MIB
+_NO_NCCL = "NCCL's own buffers are not counted"
+
+
+def replicate(model: nn.Module, recorder: Recorder) -> Assumption:
+    """DDP's reducer is C++ that needs real tensors. It keeps a second copy of the gradients, in buckets."""
+    buckets = [0]
+    for weight in reversed([weight for weight in model.parameters() if weight.requires_grad]):
+        if buckets[-1] >= BUCKET:
+            buckets.append(0)
+        buckets[-1] += weight.numel() * weight.element_size()
+    for number, size in enumerate(buckets):
+        recorder.keep(("bucket", id(model), number), size, "gradients")
+    return Assumption(f"DDP is a formula, not a trace: its buckets add one copy of the gradients; {_NO_NCCL}", "medium")
+
+
+def shard(model: nn.Module, gpus: int, recorder: Recorder) -> Assumption:
+    """FSDP2 itself, as rank 0 of a group whose collectives do nothing."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def resize(storage: torch.UntypedStorage, size: int) -> None:
+        if size != storage.nbytes():
+            blanks.resize(storage, size)
+            recorder.resized(storage_facts(storage))
+
+    torch.UntypedStorage.resize_ = resize
+    compat.join_fake_group(gpus)
+    mesh = init_device_mesh(machine.kind, (gpus,))
+    units = [block for _, found in blocks.repeated(model) for block in found]
+    units = units or [child for child in model.children() if compat.has_forward(type(child))]
+    for unit in *units, model:
+        fully_shard(unit, mesh=mesh)
+    return Assumption(
+        f"`fully_shard` wraps {len(units)} blocks and the model, traced as rank 0 of {gpus} on one stream; "
+        f"{_NO_NCCL}, and no GPU measurement confirms it",
+        "medium",
+    )
