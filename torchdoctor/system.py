@@ -98,7 +98,8 @@ def confine_writes(*writable: str) -> bool:
         return False
     rights = (_WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if version >= 3 else 0)).to_bytes(8, sys.byteorder)
     ruleset = syscall(_CREATE_RULESET, rights, len(rights), 0)
-    for folder in writable:
+    # NVIDIA's driver names its threads through /proc, and fails to start if it may not.
+    for folder in *writable, *(["/proc"] if os.path.exists("/dev/nvidiactl") else []):
         handle = os.open(folder, os.O_PATH)
         syscall(_ADD_RULE, ruleset, 1, rights + handle.to_bytes(4, sys.byteorder), 0)
         os.close(handle)

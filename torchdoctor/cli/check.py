@@ -6,7 +6,9 @@ import typer
 
 from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
+from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES, Options
+from torchdoctor.records.scenario import AUTOCAST_TYPES
 from torchdoctor.supervisor import checking
 
 
@@ -21,6 +23,9 @@ def check(
     inputs: options.Input = None,
     device: options.Device = None,
     simulate: options.Simulate = False,
+    autocast: Annotated[
+        str | None, typer.Option(metavar="float16|bfloat16", help="Count what fails under this autocast.")
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, max=options.MAX_STEPS, metavar="N", help="Training iterations: 5 unless set.")
     ] = None,
@@ -61,6 +66,7 @@ def check(
         devices=options.devices(device) if device is not None else settings.device or DEVICES,
         devices_chosen=device is not None or settings.device is not None,
         simulate=simulate,
+        autocast=autocast,
         steps=steps or settings.steps,
         timeout=timeout or settings.timeout,
         jobs=jobs,
@@ -69,6 +75,8 @@ def check(
         budget=options.budget(*settings.budget(gpu, gpu_memory)),
         presets=settings.presets(),
     )
+    if autocast is not None and (autocast not in AUTOCAST_TYPES or chosen.devices == ("cpu",)):
+        raise UsageError(f"cannot use `--autocast {autocast}`: write float16 or bfloat16, and check on cuda or mps")
     with destinations.progress(settings) as show:
         evidence = checking.gather(settings.expand(targets or ()), chosen, show)
     report = diagnosis.diagnose("check", evidence, policy)

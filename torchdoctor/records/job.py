@@ -31,6 +31,7 @@ class Options:
     timeout: float = 300
     init: str | None = None
     inputs: tuple[str, ...] = ()
+    autocast: str | None = None  # `check`: the half precision that must work
     budget: int | None = None
     card: Card | None = None  # the budget, with what else is known of it
     presets: tuple[Preset, ...] = ()

@@ -36,6 +36,7 @@ def _warm_up() -> None:
     gc.disable()  # a third of the import is otherwise spent collecting
     warnings.simplefilter("ignore")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # page faults are otherwise half the cost of a large step
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or asking whether there is a GPU spoils it for forks
     import torch
 
     from torchdoctor.worker import compat, tasks  # noqa: F401

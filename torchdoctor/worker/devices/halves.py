@@ -10,18 +10,32 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.devices import moves, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
 from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.tracer import failed_calls
 
 HALVES = (torch.float16, torch.bfloat16)
 TRANSFORMS = [value for name, value in vars(torch.fft).items() if re.fullmatch(r"i?[rh]?fft[2n]?", name)]
 # From `dtypesIfCUDA` in PyTorch's `op_db`, against which the tests hold it.
 _LACKING_ON_CUDA = re.compile(
-    r"_?linalg_(?!vector_norm|cross|matrix_exp|_?powsum|check)\w+|cholesky\w*|geqrf|ormqr|triangular_solve"
+    r"_?linalg_(?!vector_norm|cross|matrix_exp|_?powsum|check)\w+|cholesky\w*|lu_unpack|geqrf|ormqr|triangular_solve"
     r"|_cdist_forward|_pdist_forward|_ctc_loss|igammac?_?|angle|histc|polar"
     r"|special_(zeta|ndtri|log_ndtr|erfcx|airy_ai|\w*bessel\w+|\w+_polynomial_\w+)"
 )
 # A GPU accumulates these in float32 and rounds once. Most CPUs have no such kernels, and take ten times as long.
 _ACCUMULATING = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward"}
 _NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16|Long|Int|Short|Char|Byte)'|Low precision dtypes")
+# Checks of dtypes that torch makes before it chooses a kernel, and so on every device.
+_REFUSED_EVERYWHERE = re.compile(
+    r"(Half|BFloat16) without overflow|unsupported ScalarType BFloat16"
+    r"|Index put requires the source and destination dtypes|Expected self.dtype to be equal to src.dtype"
+    r"|(same (scalar type|dtype)|expected dtype|Expected both inputs to be|Found dtype).*(Half|BFloat16)"
+    r"|quantile\(\) input tensor must be|only supported for (half, )?float and double",
+    re.DOTALL,
+)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the device, too, would raise this for want of float32."""
+    return bool(failed_calls(error) and _REFUSED_EVERYWHERE.search(str(error)))
 
 
 def is_lacking_on_cuda(name: str) -> bool:

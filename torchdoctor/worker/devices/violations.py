@@ -1,5 +1,6 @@
 """Report what the hardware would have raised. The operation then runs anyway, so one run finds every fault."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,20 @@ _reported: set[Any] = set()
 def forget() -> None:
     """After an attempt whose observations were dropped."""
     _reported.clear()
+
+
+def any_reported() -> bool:
+    return bool(_reported)
+
+
+@contextlib.contextmanager
+def set_apart() -> Iterator[None]:
+    """What is reported inside may be reported again later, and what came before is not repeated."""
+    before = set(_reported)
+    try:
+        yield
+    finally:
+        _reported.intersection_update(before)
 
 
 def current_origin() -> Origin:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from torchdoctor.worker import channel
+from torchdoctor.worker.devices import halves
 from torchdoctor.worker.loading import failures
 from torchdoctor.worker.loading.subject import Subject, has_values
 from torchdoctor.worker.tracing import holdings, sites
@@ -34,6 +35,8 @@ def _is_the_models(error: BaseException, subject: Subject, during: str) -> bool:
         return False
     if during == "eval mode" and subject.recipe.guessed:  # it may want other inputs there
         return False
+    if subject.device != "cpu" and halves.is_refusal(error):  # under the model's own autocast
+        return True
     if subject.device != "cpu" or not has_values(holdings.state_of(subject.model)):
         # The same code has run on the CPU, so a failure inside torch is more likely a limit of ours.
         frames = sites.frames_of(error)

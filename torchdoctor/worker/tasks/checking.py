@@ -1,6 +1,7 @@
 """The jobs of `check`. Each loads the model afresh, in a process of its own."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +19,18 @@ from torchdoctor.worker.loading.discovery import Discovery
 from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
 from torchdoctor.worker.loading.session import Session, open_program
 from torchdoctor.worker.loading.subject import Subject, has_values
-from torchdoctor.worker.probes import batches, gradients, modes, numerics, sizes, stepping, structure, training
+from torchdoctor.worker.probes import (
+    batches,
+    gradients,
+    hardware,
+    modes,
+    numerics,
+    precision,
+    sizes,
+    stepping,
+    structure,
+    training,
+)
 from torchdoctor.worker.probes.effort import Effort
 from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.tasks.setup import prepare
@@ -130,8 +142,11 @@ def train(job: Job) -> None:
     _prepare_device(job, job.options.simulate or not job.recipe.fits)
     channel.send(OnDevice(machine.simulated))
     is_spare = machine.simulated and job.device != job.options.devices[0]
+    load = functools.cache(lambda: _load(job, job.recipe.fits))
     if not (job.recipe.heavy and job.recipe.fits and is_spare and _train_without_values(job)):
-        training.probe(_load(job, job.recipe.fits), job.options.steps)
+        training.probe(load(), job.options.steps)
+        hardware.probe(load())
+    precision.probe(job, load)
 
 
 def _train_without_values(job: Job) -> bool:

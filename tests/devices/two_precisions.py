@@ -1,0 +1,39 @@
+"""Compare files as a real GPU would be compared with the CPU, but on the CPU: float32 against float64.
+
+python two_precisions.py OUTCOMES.json FILE:MODEL...
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from torchdoctor.diagnosis import findings
+from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.job import Options, Recipe, Target
+from torchdoctor.records.progress import Gap, Remark
+from torchdoctor.worker import channel
+from torchdoctor.worker.loading.building import Builder
+from torchdoctor.worker.loading.session import open_program
+from torchdoctor.worker.loading.subject import Subject
+from torchdoctor.worker.probes import hardware
+from torchdoctor.worker.probes.agreement import Side
+from torchdoctor.worker.tasks.setup import prepare
+
+
+def compare(target):
+    seen = []
+    channel.connect(seen.append)
+    subject = Subject.load(Builder(target, open_program(target)), Recipe(init=""), fits=True)
+    hardware.compare(subject, Side("cpu", torch.float64), Side("cpu", torch.float32))
+    evidence = Evidence(target, Options(devices=("cpu",)), tuple(Sighting("cpu", each) for each in seen))
+    return {
+        "findings": [[f.at.line, f.severity.value, f.rule, f.message] for f in findings.of(evidence)],
+        "said": [*(remark.text for remark in evidence.of(Remark)), *(gap.reason for gap in evidence.of(Gap))],
+    }
+
+
+if __name__ == "__main__":
+    prepare("cpu", simulate=False, retarget=True)
+    Path(sys.argv[1]).write_text(json.dumps({name: compare(Target(*name.rsplit(":", 1))) for name in sys.argv[2:]}))

@@ -1,0 +1,34 @@
+"""Under autocast a value leaves the range of float16 or bfloat16, and a NaN or Inf reaches an output or a gradient.
+
+## Why it matters
+float16 ends at 65504, and rounds what is below 3e-8 to zero, epsilons included. The finding names the first operation
+that gives a NaN or Inf where float32 gives none. A gradient that GradScaler can bring back into range is not reported.
+This is a note, unless the file uses autocast in that dtype or `--autocast` asks for it.
+
+## Example
+    scores = (query @ key.mT) / math.sqrt(width)
+
+## Instead
+    scores = (query / math.sqrt(width)) @ key.mT
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.precision import HalfNonFinite
+from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.rules import _births, _halves, rule
+
+
+@rule(Family.NUMERICS)
+def half_overflow(evidence: Evidence) -> Iterator[Fault]:
+    return (_halves.weighed(_describe(seen), seen.dtype, seen.asked_by) for seen in evidence.of(HalfNonFinite))
+
+
+def _describe(found: HalfNonFinite) -> Fault:
+    fault = _births.fault(found.seen, Severity.ERROR)
+    limits = "ends at 65504, and an epsilon below 3e-8 is zero" if found.dtype == "float16" else "keeps under 3 digits"
+    remedy = f"{found.dtype} {limits}: rescale first, or compute this with `.float()` under `autocast(enabled=False)`"
+    doer = f"{'the backward of ' if found.seen.in_backward else ''}`{found.seen.born.title}`"
+    return replace(fault, message=f"in {found.dtype}, {doer} is the first to give Inf or NaN", help=remedy)
