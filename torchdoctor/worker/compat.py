@@ -245,6 +245,16 @@ def refuse_cudnn() -> None:
     torch.backends.cudnn.m.is_acceptable = torch.backends.cudnn.is_acceptable = lambda tensor: False
 
 
+def replace_compiled_forward(forward: Any) -> None:
+    from torch._dynamo import OptimizedModule
+
+    OptimizedModule._initialize, OptimizedModule.forward = lambda wrapper: None, forward
+
+
+def original_of(compiled: torch.nn.Module) -> torch.nn.Module:
+    return compiled._orig_mod
+
+
 def disable_torchscript() -> None:
     torch.jit._state.disable()
 

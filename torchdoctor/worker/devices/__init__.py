@@ -2,6 +2,7 @@
 
 import torch
 
+from torchdoctor.records.job import Options
 from torchdoctor.worker.devices import (
     autocast,
     calls,
@@ -19,6 +20,13 @@ from torchdoctor.worker.devices.machine import HOST, machine
 
 def is_present(kind: str) -> bool:
     return kind == HOST or bool(torch.cuda.is_available() if kind == "cuda" else torch.backends.mps.is_available())
+
+
+def equip(options: Options) -> None:
+    """A simulated device has the name, memory and generation that `--gpu` gives it."""
+    machine.memory = options.card.memory if options.card else options.budget or machine.memory
+    if options.card and options.card.name:
+        machine.name, machine.capability = f"simulated {options.card.name}", options.card.capability
 
 
 def install(kind: str, simulate: bool, retarget: bool) -> None:

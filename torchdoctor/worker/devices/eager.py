@@ -31,6 +31,16 @@ def _say(compiler: str, subject: Any) -> None:
         channel.send(Remark(f"{compiler} was left out and the code ran eagerly: whether it compiles was not checked"))
 
 
+class _PassOn:
+    """The wrapper's `forward`. It has the model's signature, which trainers read, and follows a copy of the wrapper."""
+
+    def __get__(self, wrapper: Any, owner: type) -> Any:
+        if wrapper is None:
+            return nn.Module.forward
+        model = compat.original_of(wrapper)
+        return functools.wraps(model.forward, updated=())(lambda *args, **kwargs: model(*args, **kwargs))
+
+
 def _replace_compile() -> None:
     real = torch.compile
 
@@ -41,7 +51,7 @@ def _replace_compile() -> None:
         if machine.retarget or not isinstance(model, nn.Module):
             return model
         # A script may count on the wrapper: on `_orig_mod`, and on the prefix that it gives a checkpoint's keys.
-        torch.compiler.set_stance("force_eager")
+        compat.replace_compiled_forward(_PassOn())
         return real(model, backend="eager")
 
     torch.compile = compile_nothing

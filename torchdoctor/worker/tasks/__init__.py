@@ -6,10 +6,10 @@ from collections.abc import Callable
 from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Finished, Gap
-from torchdoctor.worker import channel, guards
+from torchdoctor.worker import channel, devices, guards
 from torchdoctor.worker.loading import failures
 from torchdoctor.worker.probes.stopping import Stopped
-from torchdoctor.worker.tasks import checking, hardware, planning, running
+from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
 
 _TASKS: dict[str, Callable[[Job], None]] = {
     "survey": checking.survey,
@@ -29,6 +29,8 @@ def perform(job: Job, folder: str) -> None:
     writer.send(wire.Started(pid))
     channel.connect(writer.send)
     guards.install(folder, job.script)
+    devices.equip(job.options)
+    spawned.follow(job, folder)
     try:
         _TASKS[job.task](job)
     except Stopped as stopped:
