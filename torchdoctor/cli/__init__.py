@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from torchdoctor import __version__
-from torchdoctor.cli import check, env, explain, memplan, run
+from torchdoctor.cli import check, env, explain, init, memplan, run
 from torchdoctor.cli.terminal import plain_errors
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in check.check, run.run, memplan.memplan, explain.explain, env.env:
+for command in check.check, run.run, memplan.memplan, init.init, explain.explain, env.env:
     app.command()(plain_errors(command))
 
 

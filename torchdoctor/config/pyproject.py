@@ -81,7 +81,7 @@ def _fields(table: Any, readers: Readers) -> dict[str, Any]:
             if key in _SETTINGS:  # TOML puts every key after `[[...]]` into that entry
                 raise UsageError(f"`{key}` is not set for one target: move it up, under `[tool.torchdoctor]`")
             if key in _LISTED:
-                raise UsageError(f"`{key}` is set for each target, under `[[tool.torchdoctor.targets]]`")
+                raise UsageError(f"`{key}` is set for each entry of `targets`: {{ target = ..., {key} = ... }}")
             raise unknown_name("setting", key, readers, f"choose among {', '.join(readers)}")
         try:
             fields[key.replace("-", "_")] = readers[key](value)

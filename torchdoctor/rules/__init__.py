@@ -29,6 +29,10 @@ class Rule:
     def summary(self) -> str:
         return self.page.partition("\n")[0]
 
+    @property
+    def why(self) -> str:
+        return " ".join(self.page.partition("## Why it matters")[2].partition("\n## ")[0].split())
+
 
 _rules: dict[str, Rule] = {}
 

@@ -40,13 +40,12 @@ def write_plans(plans: PlanReport, stream: TextIO) -> None:
 
 def _rule(name: str) -> dict[str, Any]:
     rule = rules.named(name)
-    why = rule.page.partition("## Why it matters")[2].partition("\n## ")[0]
     page = _doubled(rule.page)
     return {
         "id": name,
         "name": name.title().replace("-", ""),
         "shortDescription": {"text": _doubled(rule.summary)},
-        "fullDescription": {"text": _doubled(" ".join(why.split()) or rule.summary)[:MAX_DESCRIPTION]},
+        "fullDescription": {"text": _doubled(rule.why or rule.summary)[:MAX_DESCRIPTION]},
         "help": {"text": page, "markdown": page},
         "properties": {"tags": [rule.family.value]},
     }

@@ -1,7 +1,6 @@
 """The tree of modules, with the shapes that pass through each. It rides on another probe's forward."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,8 @@ from torch import nn
 
 from torchdoctor.records.structure import Branch, ModuleTree
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.loading.births import own_code
+from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.events import tensors_within
 from torchdoctor.worker.tracing.storages import dtype_name
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -62,6 +62,5 @@ def _tree(model: nn.Module, shapes: _Shapes) -> ModuleTree:
         for path, module in named[:MAX_BRANCHES]
     )
     kinds = {kind for _, module in named for kind in type(module).__mro__}
-    homes = ((getattr(sys.modules.get(kind.__module__), "__file__", None), kind.__name__) for kind in kinds)
-    classes = sorted({(file, name) for file, name in homes if file and sites.is_users(file)})
+    classes = sorted({(code.co_filename, kind.__name__) for kind in kinds for code in own_code(kind)})
     return ModuleTree(tuple(branches), max(len(named) - MAX_BRANCHES, 0), tuple(classes))

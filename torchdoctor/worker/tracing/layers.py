@@ -34,6 +34,12 @@ def birth(module: nn.Module) -> Birth:
     return _births[number] if number < len(_births) else _UNKNOWN
 
 
+def record_birth(module: nn.Module, site: Site | None, in_forward: bool) -> Birth:
+    vars(module)[_KEY] = len(_births)
+    _births.append(Birth(site, in_forward))
+    return _births[-1]
+
+
 def is_builtin(module: nn.Module) -> bool:
     return bool(type(module).__module__.startswith("torch."))
 
@@ -76,8 +82,7 @@ def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) 
         while frame.f_back and frame.f_code.co_name == "__init__" and _is_method_of(frame, self):
             frame = frame.f_back
         frame = sites.user_frame(frame)
-        vars(self)[_KEY] = len(_births)
-        _births.append(Birth(sites.site_of(frame) if frame else None, in_forward()))
+        record_birth(self, sites.site_of(frame) if frame else None, in_forward())
         built(self)
 
     def note(module: nn.Module, name: str) -> None:

@@ -1,0 +1,100 @@
+"""`torchdoctor init`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from torchdoctor import config
+from torchdoctor.cli import options, terminal
+from torchdoctor.config import pyproject
+from torchdoctor.records.common import UsageError
+from torchdoctor.records.job import Options
+from torchdoctor.reporters.console import console_for, print_hanging, text
+from torchdoctor.source import repository
+from torchdoctor.source.paths import shown
+from torchdoctor.source.targets import expand
+from torchdoctor.supervisor.pool import Pool
+from torchdoctor.supervisor.tracing import Outcome, Workers
+
+
+def init(
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="[TARGET]...", help="Where the models are: this folder by default.")
+    ] = None,
+    timeout: options.Timeout = None,
+    gpu: options.Gpu = None,
+    gpu_memory: options.GpuMemory = None,
+    workflow: Annotated[
+        bool | None, typer.Option(help="Write a GitHub Actions workflow too. A terminal is asked.", show_default=False)
+    ] = None,
+) -> None:
+    """Find the project's models and write their settings into pyproject.toml. Nothing is overwritten.
+
+    \b
+    Examples:
+      torchdoctor init
+      torchdoctor init src --gpu t4 --workflow
+    """
+    from torchdoctor.config import scaffold
+
+    console, settings, file = console_for(sys.stdout), config.load(), Path.cwd() / pyproject.NAME
+    if gpu != "local":
+        options.budget(gpu, gpu_memory)
+    if settings.file and (settings.file == file or not file.exists()):
+        file = settings.file
+        _say(console, f"{shown(str(file))} has settings already: left as it is")
+    else:
+        wanted = targets or ["."]
+        with terminal.Destinations("text", ()).progress(settings) as show, Pool() as pool:
+            found = Workers(pool, show).find(expand(wanted), Options(("cpu",), timeout=timeout or Options.timeout))
+        if not found:
+            raise UsageError("no model was found, so nothing was written: name the file or folder that has them")
+        scaffold.append(file, scaffold.table(wanted, found, gpu, gpu_memory))
+        _list(found, console)
+        _say(console, f"wrote [tool.torchdoctor] in {pyproject.NAME}", "bold green")
+    path = repository.root() / scaffold.WORKFLOW
+    if path.exists():
+        _say(console, f"{shown(str(path))} exists already: left as it is")
+    elif workflow or (workflow is None and _asks(f"Write {shown(str(path))}, to check each pull request?")):
+        _create(path, scaffold.workflow(file.parent))
+        _say(console, f"wrote {shown(str(path))}", "bold green")
+        if not scaffold.source():
+            _say(console, "set the repository variable TORCHDOCTOR_SOURCE to git+URL of torchdoctor, which it installs")
+    elif workflow is None:
+        _say(console, "`torchdoctor init --workflow` writes a workflow for GitHub Actions")
+    _say(console, "next: `torchdoctor check`; with --update-baseline it accepts today's findings and memory")
+
+
+def _say(console: Console, words: str, style: str = "") -> None:
+    print_hanging(console, text(), text((words, style)))
+
+
+def _list(found: Sequence[Outcome], console: Console) -> None:
+    for outcome in found:
+        model = outcome.job.target
+        state = ("runs as its file says", "green")
+        if outcome.reason:
+            state = (f"could not be run: {outcome.reason}", "yellow")
+        elif any(given.source == "guess" for given in outcome.given):
+            state = ("runs with guessed sizes: put yours in", "yellow")
+        print_hanging(console, text(f"  {shown(model.file)}{f':{model.name}' if model.name else ''}  "), text(state))
+
+
+def _asks(question: str) -> bool:
+    try:
+        return sys.stdin.isatty() and sys.stdout.isatty() and typer.confirm(question)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+
+
+def _create(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(content)
+    except OSError as error:
+        raise UsageError(f"cannot write {shown(str(path))}: {error.strerror}") from None
