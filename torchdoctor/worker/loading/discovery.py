@@ -78,7 +78,7 @@ class Discovery:
         """`parts` are exercised by other files' models."""
         chosen: dict[str, Candidate] = {}
         covered = self._used_by_classes.union(parts, *(self._names_behind(ast.Name(p, ast.Load())) for p in parts))
-        for candidate in self._instances():
+        for candidate in {_kind_of(instance): instance for instance in self._instances()[::-1]}.values():
             if candidate.name not in chosen:
                 chosen[candidate.name] = candidate
                 covered |= self._names_behind(candidate.call or candidate.callee, candidate.statement)
@@ -222,6 +222,13 @@ class Discovery:
                 for value in returned
             )
         return self._factories[name]
+
+
+def _kind_of(instance: Candidate) -> str:
+    """One instance of a class stands for the others. What `nn.Sequential` or a factory makes may differ each time."""
+    callee = ast.unparse(instance.callee)
+    is_class = syntax.last_name(instance.callee)[:1].isupper() and not callee.startswith(("nn.", "torch."))
+    return callee if is_class else ast.unparse(instance.call or instance.callee)
 
 
 def _assigned(statement: Statement) -> tuple[Variable | None, ast.expr | None]:

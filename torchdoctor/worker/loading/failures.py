@@ -18,7 +18,7 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.devices import limits
 from torchdoctor.worker.guards.network import NetworkBlocked
 from torchdoctor.worker.loading.demands import Demand, demands_of
-from torchdoctor.worker.loading.search import Outcome
+from torchdoctor.worker.loading.search import Outcome, furthest
 from torchdoctor.worker.loading.siblings import Skipped
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.events import tensors_in
@@ -153,10 +153,6 @@ def certain_failure(attempts: Sequence[Sequence[Outcome]]) -> Outcome | None:
     verdicts = [_certain(outcomes) for outcomes in attempts]
     places = {sites.raised_at(v.trial.error)[0].span if v and v.trial.error else None for v in verdicts}
     return verdicts[0] if len(places) == 1 and None not in places else None
-
-
-def furthest(outcomes: Sequence[Outcome]) -> Outcome:
-    return max(outcomes, key=lambda outcome: (not outcome.trial.unbatched, outcome.trial.progress))
 
 
 def _certain(outcomes: Sequence[Outcome]) -> Outcome | None:

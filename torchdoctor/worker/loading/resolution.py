@@ -2,6 +2,7 @@
 
 import ast
 import shlex
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,13 +19,14 @@ from torchdoctor.worker.loading import examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
 from torchdoctor.worker.loading.guessing import Guesses
 from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.loading.search import Outcome, Search
+from torchdoctor.worker.loading.search import Outcome, Search, furthest
 from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.loading.trial import attempt
 from torchdoctor.worker.tracing import holdings, sites
 from torchdoctor.worker.tracing.tracer import failed_modules
 
 SMALL_BATCH, LARGE_BATCH = 4, 8
+SECONDS_FOR_INPUTS, SECONDS_IN_ALL = 15, 30  # spent on guesses that fail
 
 
 class Unchecked(Exception):
@@ -55,7 +57,10 @@ class Resolver:
         self._init_guessed = False
 
     def resolve(self) -> Subject:
+        deadline = time.process_time() + SECONDS_IN_ALL
         for init, given in self._constructions():
+            if self._attempts and time.process_time() > deadline:
+                break
             if init is not None:
                 self._first_tried = self._first_tried or given
             if (model := self._build(init, given)) is None:
@@ -142,10 +147,10 @@ class Resolver:
                 stated = Given("input", inputs.describe(), "file", example.span(self._builder))
                 return self._try_stated(model, inputs, recipe, (*given, stated))
         channel.stage("running forward on guessed inputs")
-        search = Search(model, lambda: subject.build_again(self._builder, init, fits))
+        search = Search(model, lambda: subject.build_again(self._builder, init, fits), SECONDS_FOR_INPUTS)
         if (specs := search.run()) is None:
             self._attempts.append(search.failures)
-            if self._guesses and (nearest := failures.furthest(search.failures).trial.error):
+            if self._guesses and (nearest := furthest(search.failures).trial.error):
                 self._guesses.learn(nearest)
             return None
         self._report((*given, Given("input", specs, "guess" if specs else "defaults")))
@@ -183,7 +188,7 @@ class Resolver:
                 self._suggest(self._first_tried or (Given("init", ("...",), "guess"),), ())
             return Unchecked(f"it could not be built: {failures.summary(errors[0])}")
         certain = None if self._options.inputs else failures.certain_failure(self._attempts)
-        nearest = certain or failures.furthest(self._attempts[0])
+        nearest = certain or furthest(self._attempts[0])
         assert nearest.trial.error
         cause = self._builder.session.root_cause(nearest.trial.error)
         source: Source = "flag" if self._options.inputs else "guess"

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,18 +13,20 @@ import torch
 from torch import nn
 
 from torchdoctor.records.inputs import InputSpec, TensorSpec
+from torchdoctor.records.units import MIB
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.loading import independence, repairs, templates, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.repairs import Guess
 from torchdoctor.worker.loading.trial import Trial, attempt
 from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.storages import dtype_name, facts
-from torchdoctor.worker.tracing.tracer import unobserved
+from torchdoctor.worker.tracing.storages import dtype_name, facts, ledger
+from torchdoctor.worker.tracing.tracer import release_tensors, unobserved
+from torchdoctor.worker.weightless.kernel import weightless
 
 ATTEMPTS_PER_TEMPLATE = 60
 ATTEMPTS_WITHOUT_PROGRESS = 14
-PATIENCE_SECONDS = 40
+TRIAL_BYTES = 256 * MIB
 DOUBTFUL_SUCCESSES = 3
 
 
@@ -34,15 +36,20 @@ class Outcome:
     trial: Trial
 
 
+def furthest(outcomes: Sequence[Outcome]) -> Outcome:
+    return max(outcomes, key=lambda outcome: (not outcome.trial.unbatched, outcome.trial.progress))
+
+
 class Search:
-    def __init__(self, model: nn.Module, rebuild: Callable[[], nn.Module]) -> None:
+    def __init__(self, model: nn.Module, rebuild: Callable[[], nn.Module], seconds: float) -> None:
+        """`seconds` are of this process's own time, so that a busy machine finds the same inputs."""
         self._model, self._rebuild = model, rebuild
         self._slots = templates.slots_of(model)
         kinds = {dtype_name(parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()}
         self._floats = kinds.pop() if len(kinds) == 1 else "f32"  # for a model that is all double, or all half
         self._successes: dict[str, Trial] = {}
         self._tried: set[str] = set()
-        self._deadline = time.monotonic() + PATIENCE_SECONDS
+        self._deadline = time.process_time() + seconds
         self.failures: list[Outcome] = []
 
     def run(self) -> tuple[str, ...] | None:
@@ -78,14 +85,28 @@ class Search:
         if not keep_graph and (known := self._successes.get(repr(guess))):
             return known
         state = _state(self._model)
-        trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
+        # A wrong guess may be huge. Only its shapes matter, and they come for free.
+        allowance = weightless.allowance
+        weightless.allowance = min(allowance, ledger.real_bytes + TRIAL_BYTES)
+        try:
+            trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
+        finally:
+            weightless.allowance = allowance
         if trial.error:
-            self.failures.append(Outcome(self._spell(guess), trial))
+            self._keep(Outcome(self._spell(guess), trial))
         elif not keep_graph:
             self._successes[repr(guess)] = trial
         if _state(self._model) != state or not trial.is_finite:  # a lazy layer, a cache or a statistic remembers it
             self._model = self._rebuild()
         return trial
+
+    def _keep(self, failure: Outcome) -> None:
+        """Only the furthest failure is looked into, so only it may hold on to its tensors."""
+        rivals = [furthest(self.failures), failure] if self.failures else [failure]
+        self.failures.append(failure)
+        for rival in rivals:
+            if rival is not furthest(rivals) and rival.trial.error:
+                release_tensors(rival.trial.error)
 
     def _descend(self, first: Any) -> Guess | None:
         """Best first, from one template: the guess whose parent got furthest is tried next."""
@@ -97,7 +118,7 @@ class Search:
         for _ in range(ATTEMPTS_PER_TEMPLATE):
             while queue and repr(queue[0][2]) in self._tried:
                 heapq.heappop(queue)
-            if not queue or time.monotonic() > self._deadline:
+            if not queue or (self.failures and time.process_time() > self._deadline):
                 break
             guess = heapq.heappop(queue)[2]
             self._tried.add(repr(guess))

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -132,6 +133,13 @@ def failed_calls(error: BaseException) -> list[Call]:
 def failed_modules(error: BaseException) -> list[tuple[nn.Module, tuple[Any, ...]]]:
     """The modules that an exception passed through, with their arguments, innermost first."""
     return getattr(error, _FAILED_MODULES, [])
+
+
+def release_tensors(error: BaseException) -> None:
+    """Keep an exception's text and places, and free what its frames and calls hold."""
+    traceback.clear_frames(error.__traceback__)
+    for name in _FAILED_CALLS, _FAILED_MODULES:
+        vars(error).pop(name, None)
 
 
 def _name_of(function: Any) -> str:
