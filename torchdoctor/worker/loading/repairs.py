@@ -11,7 +11,7 @@ from torchdoctor.worker.loading.inputs import map_leaves
 
 Guess = tuple[Any, ...]  # a value for each slot
 USUAL_SIDES = (28, 32, 48, 64, 84, 96, 112, 128, 160, 224, 256, 299, 320, 384, 512)
-MAX_ELEMENTS = 1 << 28
+LARGE_ELEMENTS, MAX_ELEMENTS = 1 << 20, 1 << 28
 
 
 def specs_in(guess: Guess) -> list[TensorSpec]:
@@ -51,6 +51,16 @@ def rebatched(guess: Guess, batch: int) -> Guess:
         return replace(spec, shape=shape, fill=fill)
 
     return edited(guess, resize)
+
+
+def is_large(guess: Guess) -> bool:
+    return any(math.prod(spec.shape) > LARGE_ELEMENTS for spec in specs_in(guess))
+
+
+def shrunk(guess: Guess) -> Iterator[Guess]:
+    """A repair of the channels may have enlarged the sides with them."""
+    for side in (8, 32, 64) if is_large(guess) else ():
+        yield edited(guess, lambda s: replace(s, shape=(*s.shape[:2], *(min(n, side) for n in s.shape[2:]))))  # noqa: B023
 
 
 def repaired(guess: Guess, demand: Demand) -> Iterator[Guess]:

@@ -25,7 +25,7 @@ from torchdoctor.worker.loading.trial import attempt
 from torchdoctor.worker.tracing import holdings, sites
 from torchdoctor.worker.tracing.tracer import failed_modules
 
-SMALL_BATCH, LARGE_BATCH = 4, 8
+SMALL_BATCH, LARGE_BATCH = 3, 8
 SECONDS_FOR_INPUTS, SECONDS_IN_ALL = 15, 30  # spent on guesses that fail
 
 

@@ -13,20 +13,17 @@ import torch
 from torch import nn
 
 from torchdoctor.records.inputs import InputSpec, TensorSpec
-from torchdoctor.records.units import MIB
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.loading import independence, repairs, templates, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.repairs import Guess
 from torchdoctor.worker.loading.trial import Trial, attempt
 from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.storages import dtype_name, facts, ledger
+from torchdoctor.worker.tracing.storages import dtype_name, facts
 from torchdoctor.worker.tracing.tracer import release_tensors, unobserved
-from torchdoctor.worker.weightless.kernel import weightless
 
 ATTEMPTS_PER_TEMPLATE = 60
 ATTEMPTS_WITHOUT_PROGRESS = 14
-TRIAL_BYTES = 256 * MIB
 DOUBTFUL_SUCCESSES = 3
 
 
@@ -85,13 +82,7 @@ class Search:
         if not keep_graph and (known := self._successes.get(repr(guess))):
             return known
         state = _state(self._model)
-        # A wrong guess may be huge. Only its shapes matter, and they come for free.
-        allowance = weightless.allowance
-        weightless.allowance = min(allowance, ledger.real_bytes + TRIAL_BYTES)
-        try:
-            trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
-        finally:
-            weightless.allowance = allowance
+        trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
         if trial.error:
             self._keep(Outcome(self._spell(guess), trial))
         elif not keep_graph:
@@ -136,7 +127,7 @@ class Search:
             miss = min((abs(math.log(d.want / d.got)) for d in demands if d.got and d.want), default=math.inf)
             children = [child for demand in demands for child in repairs.repaired(guess, demand)]
             for child in (*children[:4], *self._alternatives(guess, trial), *children[4:]):
-                heapq.heappush(queue, ((-trial.progress, miss), next(order), child))
+                heapq.heappush(queue, ((-trial.progress, miss, repairs.is_large(child)), next(order), child))
         return accident
 
     def _alternatives(self, guess: Guess, trial: Trial) -> Iterator[Guess]:
@@ -159,7 +150,8 @@ class Search:
         return None
 
     def _refine(self, guess: Guess) -> Guess:
-        """Use the whole vocabulary, the polarity of each mask that hides nothing, and values that give no NaN."""
+        """Use small images, the whole vocabulary, masks that hide nothing, and values that give no NaN."""
+        guess = next((small for small in repairs.shrunk(guess) if self._attempt(small).error is None), guess)
         trial = self._attempt(guess)
         for index, slot in enumerate(self._slots):
             tensors = [tensor for name, tensor in trial.inputs.tensors() if name == slot.name]

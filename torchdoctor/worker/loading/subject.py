@@ -1,6 +1,6 @@
 """A model with its inputs, ready to be probed, and how a recipe becomes one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -85,7 +85,9 @@ class Subject:
             inputs = examples.inputs_of(example, builder, model)
         else:
             inputs = Inputs.from_specs(model, map(parse_input, recipe.inputs))
-        return cls(builder, recipe, model, with_batch_of(inputs, recipe.batch) if recipe.batch else inputs)
+        return cls(
+            builder, replace(recipe, fits=fits), model, with_batch_of(inputs, recipe.batch) if recipe.batch else inputs
+        )
 
     def __post_init__(self) -> None:
         self.files = set(filter(sites.is_users, (self.builder.target.file, *map(layers.file_of, self.model.modules()))))
@@ -99,9 +101,8 @@ class Subject:
             violations.forget()
 
     def rebuild(self) -> None:
-        fits = has_values(holdings.state_of(self.model))
         self.model = nn.Identity()  # or two would be held at once
-        self.model = build_again(self.builder, self.recipe.init, fits)
+        self.model = build_again(self.builder, self.recipe.init, self.recipe.fits)
         self._materialise()
 
     def move_to(self, device: str) -> None:

@@ -1,19 +1,25 @@
 """One forward pass on trial inputs: how far it got, and whether a success was only an accident."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from torchdoctor.records.units import MIB
 from torchdoctor.worker import compat
 from torchdoctor.worker.loading.demands import Demand, demands_of
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.session import reseed
 from torchdoctor.worker.tracing.events import Call, tensors_within
-from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
+from torchdoctor.worker.weightless.kernel import weightless
+
+TRIAL_BYTES = 256 * MIB
 
 
 @dataclass
@@ -61,11 +67,22 @@ class _Watcher(Observer):
                 trial.refolded = trial.refolded or Demand("size", math.prod(data.shape[1:]), result.shape[1])
 
 
+@contextlib.contextmanager
+def thrifty() -> Iterator[None]:
+    """For a pass that may turn out to be huge, and of which only the shapes are needed."""
+    allowance = weightless.allowance
+    weightless.allowance = min(allowance, ledger.real_bytes + TRIAL_BYTES)
+    try:
+        yield
+    finally:
+        weightless.allowance = allowance
+
+
 def attempt(model: nn.Module, inputs: Inputs, keep_graph: bool = False) -> Trial:
     trial = Trial(inputs.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)))
     reseed(0)
     try:
-        with tracer.watching(_Watcher(trial)):
+        with thrifty(), tracer.watching(_Watcher(trial)):
             output = trial.inputs.call(model)
         trial.outputs = [tensor if keep_graph else tensor.detach() for tensor in tensors_within(output)]
     except (Exception, SystemExit) as error:

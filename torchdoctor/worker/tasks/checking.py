@@ -18,9 +18,10 @@ from torchdoctor.worker.loading.building import Builder, NotAModel
 from torchdoctor.worker.loading.discovery import Discovery
 from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
 from torchdoctor.worker.loading.session import Session, open_program
-from torchdoctor.worker.loading.subject import Subject, has_values
+from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.probes import (
     batches,
+    effort,
     gradients,
     hardware,
     modes,
@@ -31,11 +32,8 @@ from torchdoctor.worker.probes import (
     structure,
     training,
 )
-from torchdoctor.worker.probes.effort import Effort
 from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.tasks.setup import prepare
-from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.kernel import weightless
 
 MAX_MODELS = 200
@@ -78,11 +76,12 @@ def examine(job: Job) -> None:
     named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
     channel.send(Mentioned(named))
     numerics.clean_inputs(subject)
-    with tracer.watching(Effort()) as effort:
-        is_finite = with_values = has_values(
-            [*holdings.state_of(subject.model), *stepping.outputs_in(subject.forward())]
-        )
-    channel.send(Resolved(replace(subject.recipe, accelerators=named, heavy=effort.is_heavy(subject.model))))
+    recipe = effort.assess(subject)
+    channel.send(Resolved(replace(recipe, accelerators=named)))
+    is_finite = with_values = recipe.fits
+    if not with_values:
+        weightless.ceiling = 0
+    subject.rebuild()
     for unfilled in subject.builder.uninitialised:
         channel.send(replace(unfilled, may_be_loaded=mentions.names_any([job.target.file], _LOADS_WEIGHTS)))
     if with_values:
@@ -102,7 +101,7 @@ def examine(job: Job) -> None:
         elif with_values:
             channel.send(NoSpread("the output is not finite to begin with"))
     if not with_values:
-        channel.send(Gap("too large for this machine, so probed without values: NaN and batches were not checked"))
+        channel.send(Gap("too large to compute here, so probed without values: NaN and batches were not checked"))
 
 
 def _resolve(job: Job) -> Subject | None:
