@@ -6,6 +6,7 @@ import faulthandler
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 import psutil
 
@@ -23,6 +24,14 @@ def usable_cores() -> int:
 def affordable_workers() -> int:
     """One for each core, so long as each can have 2 GiB."""
     return max(min(usable_cores(), int(psutil.virtual_memory().total) >> 31), 1)
+
+
+def fork(work: Callable[[], None]) -> tuple[int, Callable[[], int]]:
+    """Where `CAN_FORK`. `work` ends the child itself. Gives its pid, and a function that waits for its exit status."""
+    assert sys.platform == "linux"
+    if (pid := os.fork()) == 0:
+        work()
+    return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def lead_process_group() -> None:

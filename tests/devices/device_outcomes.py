@@ -25,6 +25,10 @@ def run_script(name, *arguments, after=()):
         return json.loads(output.read_text())
 
 
-@functools.cache
 def outcomes_of(device, mode="simulated"):
+    return _outcomes(device, mode)
+
+
+@functools.cache
+def _outcomes(device, mode):
     return run_script("device_driver.py", device, mode)

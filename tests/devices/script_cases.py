@@ -1,6 +1,7 @@
 """The rest of what scripts call: torch.cuda and its kin, defaults, checkpoints, loaders and compilers."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -27,6 +28,7 @@ def the_accelerator_is_this_device():
 
 @case(devices=CUDA)
 def memory_figures_follow_the_tensors():
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     small, large = gpu(1), gpu(MIB // 8)
@@ -45,6 +47,7 @@ def memory_figures_follow_the_tensors():
 
 @case(devices=MPS)
 def memory_figures_on_mps():
+    gc.collect()
     before = torch.mps.current_allocated_memory()
     held = gpu(MIB)
     assert torch.mps.current_allocated_memory() - before == held.nbytes <= torch.mps.driver_allocated_memory()

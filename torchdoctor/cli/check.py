@@ -73,6 +73,7 @@ def check(
         init=init,
         inputs=tuple(inputs or ()),
         budget=options.budget(*settings.budget(gpu, gpu_memory)),
+        card=options.card(settings.budget(gpu, gpu_memory)[0]),
         presets=settings.presets(),
     )
     if autocast is not None and (autocast not in AUTOCAST_TYPES or chosen.devices == ("cpu",)):

@@ -12,6 +12,7 @@ from torchdoctor.diagnosis.policy import known_names
 from torchdoctor.planning import cards
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES
+from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import parse_size
 
 __all__ = ["check_spelling", "words"]
@@ -93,6 +94,10 @@ Verbose = Annotated[bool, Option("--verbose", "-v", help="Also print each stage,
 
 def devices(text: str) -> tuple[str, ...]:
     return values.devices([text])
+
+
+def card(gpu: str | None) -> Card | None:
+    return cards.named(gpu) if gpu else None
 
 
 def budget(gpu: str | None, gpu_memory: str | None) -> int | None:

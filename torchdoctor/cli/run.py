@@ -71,6 +71,7 @@ def run(
         steps=steps,
         timeout=timeout or settings.timeout,
         budget=options.budget(*settings.budget(gpu, gpu_memory)),
+        card=options.card(settings.budget(gpu, gpu_memory)[0]),
     )
     script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks))
     try:

@@ -52,11 +52,7 @@ def _start(folder: str, workers: set[int]) -> None:
     writer = wire.Writer(folder)
     if system.CAN_FORK:
         _import_once(_job_in(folder).libraries)
-        if (pid := os.fork()) == 0:
-            _work(folder)
-
-        def wait() -> int:
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        pid, wait = system.fork(lambda: _work(folder))
     else:
         process = subprocess.Popen([*sys.orig_argv, os.path.basename(folder)], stdin=subprocess.DEVNULL)
         pid, wait = process.pid, process.wait

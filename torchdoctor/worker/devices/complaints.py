@@ -48,10 +48,11 @@ class Complaints(Observer):
         if refusal := refusal_in(text):
             doubles = (tensor for _, tensor in named if tensor.dtype is torch.float64 and refusal[0] == "float64")
             violations.refuse(refusal[0], detail, refusal[1], next(doubles, None), call.origin)
-        elif _MISMATCH.search(text) and len({tensor.device for _, tensor in named}) > 1:
-            first = named[0][1].device
+        elif _MISMATCH.search(text) and len({facts(tensor).device for _, tensor in named}) > 1:
+            first = facts(named[0][1]).device
             stray = max(
-                named, key=lambda item: (facts(item[1]).device == HOST, item[1].dim() > 0, item[1].device != first)
+                named,
+                key=lambda item: (facts(item[1]).device == HOST, item[1].dim() > 0, facts(item[1]).device != first),
             )
             violations.mismatch(named, stray)
         else:

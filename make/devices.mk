@@ -1,0 +1,24 @@
+OLDEST_TORCH := 2.9.1
+NEWEST_TORCH := 2.14.1
+RECORDINGS ?= tests/devices/recordings
+
+.PHONY: calibrate compat sweep architectures
+
+# In no environment of ours: a machine with a GPU has its own torch, and often no network.
+calibrate:  ## On a machine with a GPU: record what it does with the device cases and twelve memory plans
+	$(PYTHON) tests/devices/calibrate.py $(RECORDINGS)
+
+compat: $(READY)  ## Run the suite on the oldest and the newest torch, and check the types for macOS and Windows
+	$(MAKE) test TORCH=$(OLDEST_TORCH) VENV=.venv-$(OLDEST_TORCH)
+	$(MAKE) test TORCH=$(NEWEST_TORCH) VENV=.venv-$(NEWEST_TORCH)
+	$(BIN)/mypy --platform darwin
+	$(BIN)/mypy --platform win32
+
+sweep: $(READY)  ## Run every sample of PyTorch's op_db on simulated cuda and mps
+	$(BIN)/pytest -q -m slow tests/devices/test_op_sweep.py
+
+# torchvision on PyPI loads only beside PyPI's own build of torch.
+architectures:  ## Train sixteen architectures on simulated cuda and mps, and compare their losses with the CPU's
+	$(MAKE) .venv-$(NEWEST_TORCH)/.ready TORCH=$(NEWEST_TORCH) VENV=.venv-$(NEWEST_TORCH)
+	.venv-$(NEWEST_TORCH)/bin/pip install --quiet torch==$(NEWEST_TORCH) torchvision timm transformers
+	.venv-$(NEWEST_TORCH)/bin/pytest -q -m slow tests/devices/test_architectures.py
