@@ -34,6 +34,11 @@ def fork(work: Callable[[], None]) -> tuple[int, Callable[[], int]]:
     return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def in_each_fork(prepare: Callable[[], None]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=prepare)
+
+
 def lead_process_group() -> None:
     if sys.platform != "win32":
         with contextlib.suppress(PermissionError):

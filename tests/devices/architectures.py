@@ -98,7 +98,8 @@ def train(build, device):
         (loss := loss_of(model, device)).backward()
         optimizer.step()
         losses.append(loss.item())
-    if device == "cpu":
+    # torchvision has no autocast kernels for mps, so there its detection operators are handed mixed dtypes.
+    if device == "cpu" or (device == "mps" and build is faster_rcnn):
         return {"losses": losses}
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(device, enabled=device == "cuda")
     optimizer.zero_grad()

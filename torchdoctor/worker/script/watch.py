@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, NoReturn
 
+from torchdoctor import system
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Job
 from torchdoctor.records.loop import CutInDoubt, Standing
@@ -63,8 +64,7 @@ class Watch(Watcher):
         loop.attach(Activations())
         self._loaders.install()
         ranks.adopt_spawned(self._follow_rank)
-        if hasattr(os, "register_at_fork"):  # a DataLoader's workers only fetch
-            os.register_at_fork(after_in_child=self._look_away)
+        system.in_each_fork(self._look_away)  # a DataLoader's workers only fetch
 
     def follow(self, script: Callable[[], None]) -> None:
         """Returns only if the script does."""
