@@ -62,6 +62,7 @@ def check(
     policy = settings.policy(select, ignore, fail_on, allow_unchecked)
     policy = settings.with_baseline(policy, baseline, no_baseline, update_baseline, max_growth)
     options.check_spelling(init, inputs or ())
+    card = options.card(*settings.budget(gpu, gpu_memory))
     chosen = Options(
         devices=options.devices(device) if device is not None else settings.device or DEVICES,
         devices_chosen=device is not None or settings.device is not None,
@@ -72,8 +73,8 @@ def check(
         jobs=jobs,
         init=init,
         inputs=tuple(inputs or ()),
-        budget=options.budget(*settings.budget(gpu, gpu_memory)),
-        card=options.card(settings.budget(gpu, gpu_memory)[0]),
+        budget=card.memory if card else None,
+        card=card,
         presets=settings.presets(),
     )
     if autocast is not None and (autocast not in AUTOCAST_TYPES or chosen.devices == ("cpu",)):

@@ -10,12 +10,11 @@ from typer import Option
 from torchdoctor import config
 from torchdoctor.cli import options, terminal
 from torchdoctor.diagnosis import plans
-from torchdoctor.planning import cards, planner, scenarios
+from torchdoctor.planning import planner, scenarios
 from torchdoctor.records import scenario as choices
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES, Options, Script
 from torchdoctor.records.scenario import Scenario
-from torchdoctor.records.units import parse_size
 from torchdoctor.source import scripts
 
 MOST_STEPS = 1000
@@ -85,12 +84,11 @@ def memplan(
     if device is not None and len(options.devices(device)) > 1:
         raise UsageError("a plan is for one device: give --device cuda, mps or cpu")
     device = device and options.devices(device)[0]
-    gpu, gpu_memory = settings.budget(gpu, gpu_memory)
-    card = cards.card_for(gpu, parse_size(gpu_memory) if gpu_memory else None, device)
+    card = options.card(*settings.budget(gpu, gpu_memory), device)
     device = card.device if card else device or "cuda"
     asked = Scenario(batch, seq_len, dtype, autocast, optimizer, accumulate, checkpointing, inference, gpus)
     scenario = scenarios.checked(replace(asked, strategy=strategy or asked.strategy), device, is_script=bool(run))
-    steps = steps or (scenarios.SCRIPT_STEPS if run else scenarios.STEPS)
+    steps = steps or (choices.SCRIPT_STEPS if run else choices.STEPS)
     chosen = Options((device,), True, True, steps, timeout or settings.timeout, init, tuple(inputs or ()), card=card)
     with destinations.progress(settings) as show:
         if run:

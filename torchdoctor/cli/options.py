@@ -10,7 +10,6 @@ from torchdoctor.config import values
 from torchdoctor.config.values import MAX_STEPS, check_spelling, words
 from torchdoctor.diagnosis.policy import known_names
 from torchdoctor.planning import cards
-from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import parse_size
@@ -47,7 +46,14 @@ Timeout = Annotated[
     float | None,
     Option(min=0.01, metavar="SECONDS", help="Limit for one target, all its devices together: 300 unless set."),
 ]
-Gpu = Annotated[str | None, Option(metavar="NAME", help="The memory budget: a known card, or `local`.")]
+Gpu = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The memory budget: a known card, or `local`.",
+        autocompletion=completing(lambda: ("local", *cards.NAMES)),
+    ),
+]
 GpuMemory = Annotated[str | None, Option(metavar="SIZE", help="The memory budget: 24GiB, 24GB or bytes.")]
 Format = Annotated[
     str,
@@ -96,11 +102,9 @@ def devices(text: str) -> tuple[str, ...]:
     return values.devices([text])
 
 
-def card(gpu: str | None) -> Card | None:
-    return cards.named(gpu) if gpu else None
-
-
 def budget(gpu: str | None, gpu_memory: str | None) -> int | None:
-    if gpu and gpu_memory:
-        raise UsageError("give --gpu or --gpu-memory, not both")
-    return cards.usable_memory(gpu) if gpu else parse_size(gpu_memory) if gpu_memory else None
+    return found.memory if (found := card(gpu, gpu_memory)) else None
+
+
+def card(gpu: str | None, gpu_memory: str | None, device: str | None = None) -> Card | None:
+    return cards.card_for(gpu, None if gpu_memory is None else parse_size(gpu_memory), device)

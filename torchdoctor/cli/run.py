@@ -9,6 +9,7 @@ import typer
 
 from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
+from torchdoctor.planning import planner
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.job import Options, Script, Target
 from torchdoctor.source import scripts
@@ -64,14 +65,15 @@ def run(
     policy = settings.with_baseline(policy, baseline, no_baseline, update_baseline, max_growth)
     target, arguments = scripts.locate(words or (), module)
     named = scripts.accelerators(target, arguments)
+    card = options.card(*settings.budget(gpu, gpu_memory))
     chosen = Options(
         devices=options.devices(device) if device is not None else named[:1] or ("cuda",),
         devices_chosen=device is not None,
         simulate=simulate,
         steps=steps,
         timeout=timeout or settings.timeout,
-        budget=options.budget(*settings.budget(gpu, gpu_memory)),
-        card=options.card(settings.budget(gpu, gpu_memory)[0]),
+        budget=card.memory if card else None,
+        card=card,
     )
     script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks))
     try:
@@ -117,7 +119,7 @@ def _gather(
             last = data[-1:]
 
         try:
-            return running.gather(target, script, chosen, show, echo)
+            return planner.with_trace(running.gather(target, script, chosen, show, echo), script, show)
         finally:
             if last != b"\n":  # a progress bar that was stopped half way
                 print(file=sys.stderr)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torchdoctor.planning import judgement
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
@@ -16,7 +17,8 @@ from torchdoctor.records.structure import ModuleTree
 
 def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
     reasons = list(dict.fromkeys(_reasons(evidence))) or [gap.reason for gap in evidence.of(Gap)]
-    peak = evidence.first(StepPeak)
+    plan, peak = judgement.of_evidence(evidence), evidence.first(StepPeak)
+    memory = plan.memory if plan else None
     return TargetReport(
         name=evidence.name,
         file=evidence.target.file,
@@ -24,7 +26,8 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         reason="; ".join(reasons[:3]) or None,
         given=attributed(tuple(dict.fromkeys(evidence.of(Given))), evidence.options),
         parameters=evidence.first(Parameters),
-        peak_bytes=peak.size if peak else None,
+        peak_bytes=memory.allocated if memory else peak.size if peak else None,
+        memory=memory,
         iterations=_iterations(evidence),
         repeats=evidence.first(Repeats),
         verdicts=tuple(_verdicts(evidence, findings)),

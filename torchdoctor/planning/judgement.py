@@ -1,5 +1,6 @@
 """One trace against one budget. `check`, `run` and `memplan` all get their verdict here."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +10,7 @@ import psutil
 
 from torchdoctor.planning import attribution, cards, replay
 from torchdoctor.records.allocations import Assumption, Confidence, Traced
+from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.plan import Host, Plan
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import MIB, format_size
@@ -23,10 +25,10 @@ def of(plan: Plan, traced: Traced) -> Plan:
     bounded = replay.replay_on(log, card) if card else None
     played = bounded if bounded and bounded.refused is None else replay.replay(log, traced.device)
     context = (card or cards.of_size(played.peak_reserved, traced.device)).context
-    assumptions = (*traced.assumptions, *_growth(traced), *_of_the_model(plan, traced, context))
+    assumptions = (*_of_the_trace(traced), *_of_the_model(plan, traced, context))
     plan = replace(
         plan,
-        memory=attribution.memory_of(log, played, context),
+        memory=replace(attribution.memory_of(log, played, context), device=traced.device),
         reason=unknown_part(traced),
         inputs=traced.inputs,
         batch=traced.batch,
@@ -44,8 +46,28 @@ def of(plan: Plan, traced: Traced) -> Plan:
     return replace(plan, fits=False, short_by=replay.shortfall(log, card, played), runs_out=runs_out)
 
 
+def of_evidence(evidence: Evidence) -> Plan | None:
+    """For `check` and `run`. None where no step was traced."""
+    if (traced := evidence.first(Traced)) is None:
+        return None
+    card, size = evidence.options.card, evidence.options.budget
+    return _remembered(traced, card or (cards.of_size(size, traced.device) if size else None))
+
+
+@functools.lru_cache(maxsize=1)  # the rules ask once for each device, and the summary again
+def _remembered(traced: Traced, card: Card | None) -> Plan:
+    return of(Plan("", None, traced.device, budget=card), traced)
+
+
 def unknown_part(traced: Traced) -> str | None:
-    return next((each.text for each in (*traced.assumptions, *_growth(traced)) if each.open_ended), None)
+    return next((each.text for each in _of_the_trace(traced) if each.open_ended), None)
+
+
+def _of_the_trace(traced: Traced) -> Iterator[Assumption]:
+    if traced.stopped:
+        yield Assumption(f"the trace stopped early: {traced.stopped}", "low", open_ended=True)
+    yield from traced.assumptions
+    yield from _growth(traced)
 
 
 def _growth(traced: Traced) -> Iterator[Assumption]:

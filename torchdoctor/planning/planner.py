@@ -5,11 +5,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torchdoctor.planning import batches, judgement, remedies, subjects
+from torchdoctor.planning import batches, cards, judgement, remedies, subjects
 from torchdoctor.records.allocations import AllocationLog, Assumption, Traced
+from torchdoctor.records.evidence import Evidence, Sighting
 from torchdoctor.records.job import Job, Options, Script, Target
+from torchdoctor.records.loop import Course
 from torchdoctor.records.plan import Plan, PlanReport
-from torchdoctor.records.scenario import Card, Scenario
+from torchdoctor.records.scenario import AS_WRITTEN, SCRIPT_STEPS, Card, Scenario
 from torchdoctor.source import reading
 from torchdoctor.source.targets import expand
 from torchdoctor.supervisor.checking import Progress
@@ -53,6 +55,25 @@ def plan_script(
     with Pool() as pool:
         planned = _plan(found, scenario, Workers(pool, progress))
     return PlanReport((planned,), exit_status([planned], allow_unchecked))
+
+
+def with_trace(evidence: Evidence, script: Script, progress: Progress) -> Evidence:
+    """For `run` with a budget: its own process must compute real values, so CUDA's kernels are traced in another."""
+    options, course = evidence.options, evidence.first(Course)
+    card = options.card if options.card and options.card.name else None
+    devices = [device for device in options.devices if device != "cpu" and (not card or device == card.device)]
+    if not (options.budget and devices and course and course.steps) or script.ranks:
+        return evidence
+    card = card or cards.of_size(options.budget, devices[0])
+    traced_as = replace(options, steps=min(options.steps, SCRIPT_STEPS), card=card)
+    guarded = replace(script, allow_writes=False)
+    with Pool() as pool:
+        job = Job("trace-script", evidence.target, traced_as, devices[0], script=guarded)
+        (outcome,) = Workers(pool, progress).trace(job, [AS_WRITTEN])
+    if outcome.traced is None:
+        return evidence
+    sightings = (*evidence.sightings, Sighting(devices[0], outcome.traced))
+    return replace(evidence, options=replace(options, card=card), sightings=sightings)
 
 
 def exit_status(plans: Sequence[Plan], allow_unchecked: bool) -> int:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from torchdoctor.records.common import UsageError, unknown_name
 from torchdoctor.records.scenario import AUTOCAST_TYPES, FLOAT_TYPES, OPTIMIZERS, STRATEGIES, Scenario
 
-STEPS, SCRIPT_STEPS = 2, 5
 LARGEST_SIZE = 1 << 24
 MOST_GPUS = 4096
 _SHORT = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16", "fp32": "float32"}

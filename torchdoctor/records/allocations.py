@@ -52,6 +52,7 @@ class Traced(Observation):
     host_bytes: int  # the most that tensors hold in the host's RAM
     assumptions: tuple[Assumption, ...]
     uses_bfloat16: bool = False
+    stopped: str | None = None  # the error that ended it early
     batch: int | None = None  # None where it cannot be changed
     inputs: tuple[str, ...] = ()
     checkpointing: str | None = None  # the code that `--checkpointing` stood for

@@ -28,6 +28,7 @@ class StepPeak(Observation):
 
     size: int
     reached: Operation | None
+    step: int = 0  # in which it first went over the budget
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ class Memory:
     lines: tuple[LineShare, ...] = ()  # the same
     timeline: tuple[Moment, ...] = ()  # through the step that holds the peak
     peak: Request | None = None
+    device: str = "cuda"
 
     @property
     def needed(self) -> int:

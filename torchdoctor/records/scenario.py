@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+STEPS = 2  # of the default loop: the optimizer's state is there only from the second
+SCRIPT_STEPS = 5
 FLOAT_TYPES = ("float32", "bfloat16", "float16", "float64")
 AUTOCAST_TYPES = ("bfloat16", "float16")
 OPTIMIZERS = ("adamw", "adamw-fused", "adam", "sgd", "sgd-momentum", "adafactor", "rmsprop", "adagrad")

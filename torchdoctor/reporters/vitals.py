@@ -57,7 +57,9 @@ def _size(target: TargetReport) -> Text:
     assert target.parameters
     line = f"{target.parameters.count:,} parameters, {format_size(target.parameters.size)}"
     if target.peak_bytes is not None:
-        line += f"; a training step peaks at {format_size(target.peak_bytes)} (AdamW, simulated cuda)"
+        device = target.memory.device if target.memory else "cuda"
+        loop = "" if target.course else "AdamW, "
+        line += f"; a training step peaks at {format_size(target.peak_bytes)} ({loop}simulated {device})"
     guessed = any(given.source == "guess" for given in target.given)
     return text(line, ("; guessed sizes, so yours were not checked" if guessed else "", "dim"))
 

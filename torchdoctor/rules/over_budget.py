@@ -2,7 +2,8 @@
 
 ## Why it matters
 A step holds the weights, their gradients, the optimizer's state and every activation that backward needs. No one
-tensor has to be large for their sum to run out of memory.
+tensor has to be large for their sum to run out of memory. The figure is that of `torchdoctor memplan`, so the
+allocator's slack and the CUDA context count too.
 
 ## Example
     torchdoctor check model.py --input "f32[512,3,224,224]" --gpu-memory 8GiB
@@ -12,23 +13,40 @@ tensor has to be large for their sum to run out of memory.
 """
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
+from torchdoctor.planning import judgement
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.memory import StepPeak
 from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.scenario import SCRIPT_STEPS
 from torchdoctor.records.units import format_size
 from torchdoctor.rules import rule
 from torchdoctor.rules.oversized_tensor import oversized
 
+_HELP = "use a smaller batch with gradient accumulation, mixed precision, or activation checkpointing"
+
 
 @rule(Family.MEMORY)
 def over_budget(evidence: Evidence) -> Iterator[Fault]:
-    peak, budget = evidence.first(StepPeak), evidence.options.budget
-    if peak and budget and peak.size > budget and not oversized(evidence):
+    budget = evidence.options.budget
+    if not budget or oversized(evidence):
+        return
+    plan, counted = judgement.of_evidence(evidence), evidence.first(StepPeak)
+    if plan and plan.memory and plan.runs_out:
+        parts = (f"{name.replace('_', ' ')} {format_size(n)}" for name, n in asdict(plan.memory.breakdown).items() if n)
         yield Fault(
-            f"a training step needs {format_size(peak.size)}, and the budget is {format_size(budget)}",
-            at=peak.reached.at if peak.reached else None,
-            label=f"short by {format_size(peak.size - budget)}",
-            notes=("simulated cuda, with AdamW",),
-            help="use a smaller batch with gradient accumulation, mixed precision, or activation checkpointing",
+            f"a training step needs {format_size(plan.memory.needed)}, and the budget is {format_size(budget)}",
+            at=plan.runs_out.operation.at,
+            label=f"short by {format_size(plan.short_by or 0)}",
+            notes=(f"on simulated {plan.device}: {', '.join(parts)}",),
+            help=f"{_HELP}; `torchdoctor memplan` tries each",
+        )
+    # `run` also counts its tensors, with the CPU's kernels, for the steps that come after the traced ones.
+    elif counted and counted.size > budget and not (plan and plan.fits and counted.step <= SCRIPT_STEPS):
+        yield Fault(
+            f"a training step needs {format_size(counted.size)}, and the budget is {format_size(budget)}",
+            at=counted.reached.at if counted.reached else None,
+            label=f"short by {format_size(counted.size - budget)}",
+            help=_HELP,
         )

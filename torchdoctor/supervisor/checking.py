@@ -47,7 +47,7 @@ def _followers(job: Job) -> list[Job]:
     if job.recipe.heavy:  # the shapes of tensors without data come from code that takes a second to import
         job = replace(job, libraries=(*job.libraries, "import torch._dynamo"))
     training = [replace(job, task="train", device=device) for device in job.options.devices]
-    return [replace(job, task="size", device="cuda"), *training]
+    return [replace(job, task="size", device=job.options.card.device if job.options.card else "cuda"), *training]
 
 
 def _sightings(job: Job, observation: Observation) -> list[Sighting]:

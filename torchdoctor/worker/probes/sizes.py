@@ -1,19 +1,23 @@
 """What a model weighs, and what a training step on it holds at once."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from torchdoctor.records.common import Operation
 from torchdoctor.records.memory import LargeTensor, Parameters
+from torchdoctor.records.progress import Gap
+from torchdoctor.records.scenario import AS_WRITTEN, STEPS
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.observers.repeats import Passes
-from torchdoctor.worker.probes import stepping
-from torchdoctor.worker.tracing import holdings, layers
+from torchdoctor.worker.sizing import steps
+from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.storages import operand
 from torchdoctor.worker.tracing.tracer import tracer
-from torchdoctor.worker.weightless.allocations import LargestTensors, Peak
+from torchdoctor.worker.weightless.allocations import LargestTensors
 
 
 def weigh(model: nn.Module) -> None:
@@ -29,31 +33,26 @@ def weigh(model: nn.Module) -> None:
             channel.send(LargeTensor(operand(tensor, name), tensor.nbytes, made, is_weight=True))
 
 
+class _LastForward(Passes):
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not compat.in_backward():
+            if not tracer.running.modules:
+                super().__init__()
+            super().entering(module, args, kwargs)
+
+
 def probe_step(subject: Subject) -> None:
-    """Two steps of AdamW, since the optimizer's state is there only from the second."""
+    """The trace that `memplan` would make."""
     channel.stage("sizing a training step")
-    model, largest = subject.model.train(), LargestTensors()
-    parameters = list(stepping.trainable(model).values())
-    optimizer = torch.optim.AdamW(parameters, lr=0) if parameters else None
-    with compat.functions_off():
-        peak = Peak(holdings.state_of(model))
-    try:
-        with channel.held_back(), tracer.watching(peak), tracer.watching(largest):
-            for _ in range(2):
-                with tracer.watching(Passes()) as passes:
-                    outputs = stepping.outputs_in(subject.forward())
-                losses = [output.float().square().mean() for output in outputs if output.requires_grad]
-                del outputs
-                if losses:
-                    sum(losses[1:], losses[0]).backward()
-                if optimizer:
-                    optimizer.step()
-                    optimizer.zero_grad()
-    finally:
-        violations.forget()
-        for seen in largest.seen():
-            if not seen.is_weight:
-                channel.send(seen)
-    channel.send(peak.seen())
+    with channel.held_back(), tracer.watching(LargestTensors()) as largest, tracer.watching(_LastForward()) as passes:
+        traced = steps.trace(subject.model, subject.inputs, AS_WRITTEN, STEPS)
+    violations.forget()
+    for seen in largest.seen():
+        if not seen.is_weight:
+            channel.send(seen)
+    if traced.stopped:
+        channel.send(Gap(f"the training step could not be sized: {traced.stopped}", minor=True))
+        return
+    channel.send(traced)
     if repeats := passes.steepest():
         channel.send(repeats)

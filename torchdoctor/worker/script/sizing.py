@@ -14,11 +14,10 @@ from torch.utils.data import DataLoader
 from torchdoctor.records.allocations import Assumption, Traced
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Gap
-from torchdoctor.records.scenario import Scenario
+from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import MIB, count_of
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
-from torchdoctor.worker.loading import failures
 from torchdoctor.worker.script import execution
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of
 from torchdoctor.worker.sizing import blocks, loop, optimizers, parallel, steps
@@ -43,6 +42,7 @@ class ScriptTrace(Observer):
         self._changed: list[nn.Module] = []
         self._assumptions: list[Assumption] = []
         self._code: str | None = None
+        self._stopped: str | None = None
         self._batch: tuple[int | None, int | None] = None, None
 
     def run(self) -> NoReturn:
@@ -99,10 +99,13 @@ class ScriptTrace(Observer):
             self._finish()
 
     def _failed(self, error: BaseException) -> None:
+        reason = steps.reason_for(error)
         if not self._forwards and not self._updates.step:
-            channel.debug(error)
-            self._refuse(f"the script stopped before its first forward: {failures.summary(error)}")
-        self._assumptions.append(steps.stopped_by(error))
+            self._refuse(f"the script stopped before its first forward: {reason}")
+        if self._loaders.has_cut and self._updates.step >= STEPS:
+            self._assumptions.append(Assumption(f"the trace ends after an epoch that was cut short: {reason}", "low"))
+        else:
+            self._stopped = reason
 
     def _refuse(self, reason: str) -> NoReturn:
         channel.send(Gap(reason, total=True))
@@ -122,7 +125,9 @@ class ScriptTrace(Observer):
         assumptions = tuple(dict.fromkeys((*self._described(), *self._assumptions, *self._doubts.assumptions())))
         sizes = *steps.weigh(models), self._recorder.host_peak()
         traced = Traced(machine.kind, log, *sizes, assumptions, self._doubts.saw_bfloat16)
-        channel.send(replace(traced, batch=batch, most_samples=samples, checkpointing=self._code))
+        channel.send(
+            replace(traced, stopped=self._stopped, batch=batch, most_samples=samples, checkpointing=self._code)
+        )
         execution.end_job()
 
     def _described(self) -> Iterator[Assumption]:

@@ -8,14 +8,13 @@ import torch
 from torch import nn
 
 from torchdoctor.records.allocations import Assumption
-from torchdoctor.records.scenario import Scenario
+from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import count_of
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.sizing import optimizers
 from torchdoctor.worker.tracing.events import tensors_within
 from torchdoctor.worker.weightless.recorder import Recorder
 
-STEPS = 2  # the optimizer's state is there only from the second
 MICRO_BATCHES = 2  # each later one repeats the second
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from torchdoctor.records.allocations import Assumption, Traced
+from torchdoctor.records.allocations import Traced
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import HOST, machine
@@ -30,6 +30,7 @@ def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> T
     count, size = weigh([model])
     code = blocks.apply_checkpointing(model) if scenario.checkpointing else None
     assumptions, recorder = list(loop.assumptions(scenario, steps, batch)), Recorder()
+    stopped = None
     is_sharded = scenario.gpus > 1 and scenario.strategy == "fsdp"
     if is_sharded:
         assumptions.append(parallel.shard(model, scenario.gpus, recorder))
@@ -41,18 +42,18 @@ def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> T
             assumptions.append(parallel.replicate(model, recorder))
         on_device = inputs.changed(_moved)
         try:
-            loop.run(model, lambda: on_device.call(model), scenario, steps, recorder)
+            loop.run(model, lambda: on_device.changed(_aliased).call(model), scenario, steps, recorder)
         except (Exception, SystemExit) as error:
-            assumptions.append(stopped_by(error))
+            stopped = reason_for(error)
         log = recorder.log([model])
     assumptions += doubts.assumptions()
     traced = Traced(machine.kind, log, count, size, host_bytes, tuple(assumptions), doubts.saw_bfloat16)
-    return replace(traced, batch=batch, inputs=inputs.describe(), checkpointing=code)
+    return replace(traced, stopped=stopped, batch=batch, inputs=inputs.describe(), checkpointing=code)
 
 
-def stopped_by(error: BaseException) -> Assumption:
+def reason_for(error: BaseException) -> str:
     channel.debug(error)
-    return Assumption(f"the trace stopped early: {failures.summary(error)}", "low", open_ended=True)
+    return failures.summary(error)
 
 
 def weigh(models: list[nn.Module]) -> tuple[int, int]:
@@ -68,6 +69,11 @@ def _in_moving_order(module: nn.Module) -> Iterator[torch.Tensor]:
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     yield from (tensor for tensor in own if not nn.parameter.is_lazy(tensor))
     yield from (value for _, value in holdings.plain_attributes(module) if isinstance(value, torch.Tensor))
+
+
+def _aliased(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A model may change its inputs in place, which would tie one step's graph to the next."""
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def _moved(name: str, tensor: torch.Tensor) -> torch.Tensor:

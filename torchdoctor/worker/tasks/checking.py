@@ -34,6 +34,7 @@ from torchdoctor.worker.probes import (
 )
 from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.tasks.setup import prepare
+from torchdoctor.worker.weightless import cuda
 from torchdoctor.worker.weightless.kernel import weightless
 
 MAX_MODELS = 200
@@ -171,6 +172,7 @@ def size(job: Job) -> None:
     try:
         with channel.held_back():
             subject = _load(replace(job, recipe=replace(job.recipe, batch=None)), fits=False)
+        cuda.install()
         with structure.recording(subject.model):
             sizes.probe_step(subject)
     except (Exception, SystemExit) as error:

@@ -43,18 +43,11 @@ def resolve(job: Job) -> None:
         channel.send(Resolved(replace(subject.recipe, batch=None, accelerators=named)))
 
 
-def imitate_device(job: Job) -> None:
-    """After `prepare`: the card that was named, and its choice of kernels."""
-    if card := job.options.card:
-        machine.memory, machine.capability = card.memory, card.capability
-    cuda.install()
-
-
 def _prepare(job: Job, named: tuple[str, ...], real_bytes: int) -> None:
     weightless.ceiling = real_bytes
     machine.stands_in = job.device != "cpu" and job.device not in named
     prepare(job.device, simulate=True, retarget=True)
-    imitate_device(job)
+    cuda.install()
 
 
 def trace(job: Job) -> None:

@@ -36,6 +36,7 @@ class Sizes(Watcher):
         self._reached: Origin | None = None
         self._large: list[tuple[LargeTensor, torch.Tensor]] = []
         self._is_on_device = False
+        self._over_in = 0
         self._blank_since: int | None = None
 
     def updated(self, update: Update) -> None:
@@ -50,9 +51,10 @@ class Sizes(Watcher):
             elif known.blank and self._blank_since is None:
                 self._go_on_without_values(known.size, op.origin)
         if machine.usage and not self._is_on_device:  # what the host held until now is no burden to the GPU
-            self._is_on_device, self.loop.peak = True, 0
+            self._is_on_device, self.loop.peak, self._over_in = True, 0, 0
         if (size := device_bytes()) > self.loop.peak:
             self.loop.peak = size
+            self._over_in = self._over_in or (self.loop.step + 1) * (size > self._limit)
             self._reached = op.origin if op.origin and op.origin.site else self._reached
 
     def called(self, call: Call, result: Any) -> None:
@@ -84,7 +86,7 @@ class Sizes(Watcher):
 
     def conclusions(self) -> Iterator[Observation]:
         if self.loop.peak > (self.loop.options.budget or self.loop.peak):
-            yield StepPeak(self.loop.peak, describe(self._reached))
+            yield StepPeak(self.loop.peak, describe(self._reached), self._over_in)
 
 
 def _described(tensor: torch.Tensor, size: int, origin: Origin) -> LargeTensor:
