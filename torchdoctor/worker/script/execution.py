@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import torch
+
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Finished
 from torchdoctor.source import reading
@@ -90,7 +92,7 @@ def _restore_warnings() -> None:
 
     def show_at_users_line(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
         """torch's C++ blames its nearest Python caller, which is now a frame of ours."""
-        if is_ours(filename) and (site := sites.here()):
+        if (is_ours(filename) or filename == torch.overrides.__file__) and (site := sites.here()):
             filename, lineno = site.code.co_filename, site.line
         show(message, category, filename, lineno, *rest)
 

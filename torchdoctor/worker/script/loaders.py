@@ -1,5 +1,6 @@
 """Follow each pass over a DataLoader, and cut a long one short so that validation and the next epoch are reached."""
 
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,8 @@ class Loaders:
             try:
                 if self._is_long_enough(current):
                     self._announce(current)
-                    raise StopIteration
+                    if not (current.is_epoch and _end_lightning_epoch_after(current.batches + 1)):
+                        raise StopIteration
                 batch = real_next(batches)
             except StopIteration:
                 self._loop.tell("batches_ended")
@@ -98,6 +100,17 @@ class Loaders:
             out_of = f" of {current.length:,}" if current.length else ""
             cut = f"the DataLoader{where} was cut short after {current.batches:,}{out_of} batches"
             channel.send(Remark(f"{cut}, to reach what follows it within --steps"))
+
+
+def _end_lightning_epoch_after(count: int) -> bool:
+    """Lightning validates after the batch that it knows to be the last, and not when its loader runs dry."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "fit" and "lightning" in frame.f_globals.get("__name__", ""):
+            trainer = frame.f_locals["self"]
+            if trainer.val_check_batch == trainer.fit_loop.max_batches > count:
+                trainer.val_check_batch = trainer.fit_loop.max_batches = count
+            return bool(trainer.fit_loop.max_batches == count)
+    return False
 
 
 def _length(loader: Any) -> int | None:

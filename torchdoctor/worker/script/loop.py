@@ -17,7 +17,7 @@ from torchdoctor.worker.loading import failures
 from torchdoctor.worker.observers.lineage import Lineage, graph_of
 from torchdoctor.worker.script.models import Models
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
-from torchdoctor.worker.script.uses import Use, Uses
+from torchdoctor.worker.script.uses import Use, Uses, is_loss
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call, tensors_within
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -176,6 +176,8 @@ class Loop(Observer):
             self.tell("forward_done", forward, output)
 
     def calling(self, call: Call) -> None:
+        if self.forward and is_loss(call):  # the model scores itself
+            self.forward.use.scored = call.origin
         if not (roots := roots_of(call)) or compat.in_functorch():
             return
         uses = self.uses.behind(roots) + ([self.forward.use] if self.forward else [])

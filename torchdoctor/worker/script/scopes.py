@@ -70,4 +70,4 @@ def _with_attributes(binding: Binding, opened: set[int], depth: int) -> Iterator
 
 
 def name_of(value: object) -> str | None:
-    return next((binding.path for binding in bindings() if binding.value is value), None)
+    return next((binding.path for binding in bindings() if binding.value is value and binding.path != "self"), None)
