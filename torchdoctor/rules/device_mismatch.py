@@ -50,7 +50,10 @@ def device_mismatch(evidence: Evidence) -> Iterator[Fault]:
             message,
             at=at or mismatch.operation.at,
             label=label,
-            related=(Related(mismatch.operation.at, _strays.collision(mismatch)),),
+            related=(
+                Related(mismatch.operation.at, _strays.collision(mismatch)),
+                Related(source.at if source and mismatch.handed_over else None, "it comes from here"),
+            ),
             help=remedy,
             for_any_input=source is not None and source.layer is not None,
         )

@@ -39,7 +39,7 @@ def graph_carried_over(evidence: Evidence) -> Iterator[Fault]:
                 f"{f'`{carried.holder}`' if carried.holder else 'a tensor'} carries an old graph into the next step",
                 at=carried.stored or carried.struck,
                 label="computed once, from parameters" if carried.from_init else "kept with its graph",
-                notes=("the second backward fails, because the first has freed that graph",),
+                notes=("the second backward fails, because that graph has been freed or its weights have changed",),
                 related=(
                     Related(carried.struck, "the next step uses it here"),
                     Related(carried.freed, "this backward frees its graph"),

@@ -106,10 +106,9 @@ def _evidence(accounts: dict[Job, _Account]) -> Evidence:
             observations.append(Gap(f"the time was spent before the script could run on {device} (--timeout)"))
         elif not account.course().on_accelerator and account.course().ending != "stopped" and device != "cpu":
             if job.options.devices_chosen:
-                observations.append(Gap(f"the script never moves anything to {device}, so that was not checked"))
-            else:
-                device = "cpu"
-                observations = [OnDevice(False) if isinstance(seen, OnDevice) else seen for seen in observations]
+                observations.append(Remark(f"the script never moves anything to {device}, so it ran on the CPU"))
+            device = "cpu"
+            observations = [OnDevice(False) if isinstance(seen, OnDevice) else seen for seen in observations]
         devices.append(device)
         sightings += [Sighting(device, observation) for observation in observations]
-    return Evidence(job.target, replace(job.options, devices=tuple(devices)), tuple(sightings))
+    return Evidence(job.target, replace(job.options, devices=tuple(dict.fromkeys(devices))), tuple(sightings))

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.job import Script
@@ -13,7 +15,7 @@ from torchdoctor.source.reading import Unreadable
 from torchdoctor.worker import compat, guards
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.loading import failures
-from torchdoctor.worker.script.loop import Loop
+from torchdoctor.worker.script.loop import Forward, Loop
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call
@@ -67,8 +69,18 @@ def describe(error: BaseException, loop: Loop, sources: Sources) -> Observation:
             made = (sources.of(tensor) for tensor in calls[-1].tensors())
             operands = (replace(o, made=m.origin.describe()) if m else o for o, m in zip(raised.operands, made))  # noqa: B905
             raised = _with_bad_index(replace(raised, operands=tuple(operands)), calls[-1])
+    if loop.forward and raised.cause and raised.detail and "expects" in raised.detail and _has_run(loop.forward, loop):
+        remedy = "it took the earlier batches: look for a fixed size in a `view`, or for data of another shape"
+        raised = replace(raised, cause=None, remedy=remedy)
+    if loop.failed_backward and "does not require grad" in raised.text:
+        why = "every parameter behind it is frozen" if torch.is_grad_enabled() else "autograd is switched off"
+        raised = replace(raised, detail=f"the loss has no graph: {why}, or it was made from plain numbers")
     remedy = raised.remedy or "mend this line, then run again: what follows it was not reached"
     return _from_loader_worker(replace(raised, remedy=remedy), error)
+
+
+def _has_run(forward: Forward, loop: Loop) -> bool:
+    return sum(use.calls for use in loop.uses.all() if use.model() is forward.model) > 1
 
 
 def _with_bad_index(raised: Raised, call: Call) -> Raised:

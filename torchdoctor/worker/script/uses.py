@@ -36,6 +36,11 @@ class Use:
     scored: Origin | None = None  # they are compared with answers
     read: Origin | None = None  # they leave torch
 
+    @property
+    def only_picks(self) -> bool:
+        """The best class or action is taken, and is not seen to meet an answer."""
+        return self.scored is not None and self.scored.name in ("argmax", "max", "topk")
+
 
 class Uses(Observer):
     """Follows results by value, so a target that is computed under `no_grad` still counts as part of training."""
@@ -89,7 +94,8 @@ class Uses(Observer):
                 use.read = use.read or call.origin
         elif self._is_scoring(call):
             for use in self.behind(call.tensors()):
-                use.scored = use.scored or call.origin
+                if use.scored is None or use.only_picks:
+                    use.scored = call.origin
 
     def _is_scoring(self, call: Call) -> bool:
         if call.name in _DIFFERENCES:  # a prediction less its target

@@ -18,6 +18,7 @@ NEARBY_LINES = 2
 _PAIRWISE_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "soft_margin_loss"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "eq", "ne", "subtract", "multiply", "min", "max", "minimum"}
 _ADDS_AXIS = {"unsqueeze", "__getitem__", "view", "reshape", "t", "T"}
+_PASSES_ON = {"_to_copy", "sum", "mean"}
 _TOTALS = {"mean", "sum", "nanmean", "nansum", "norm", "linalg_norm"}
 
 
@@ -36,7 +37,7 @@ class Broadcasts(Watcher):
             channel.send(replace(suspect, reduced=call.origin.describe()))
         elif call.name in _PAIRWISE_LOSSES and len(tensors) > 1 and call.kwargs.get("reduction") != "none":
             shape = _joint_shape(tensors[0], tensors[1])
-            if shape and tensors[0].dim() != tensors[1].dim():
+            if shape:
                 channel.send(Broadcast(call.origin.describe(), (operand(tensors[0]), operand(tensors[1])), shape))
 
     def called(self, call: Call, result: Any) -> None:
@@ -59,10 +60,11 @@ class Broadcasts(Watcher):
         # An axis that was added just now asks for every pair.
         made, here = self._columns.get(facts(column)), call.origin.site
         is_asked_for = made and here and made.code is here.code and 0 <= here.line - made.line <= NEARBY_LINES
-        return not is_asked_for
+        is_error = "sub" in call.name and row.requires_grad != column.requires_grad  # a prediction less its target
+        return is_error or not is_asked_for
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
-        if not self._suspects or compat.in_backward() or not (op.info.is_pointwise or op.info.name == "_to_copy"):
+        if not self._suspects or compat.in_backward() or not (op.info.is_pointwise or op.info.name in _PASSES_ON):
             return
         if suspect := next(filter(None, (self._suspects.get(facts(tensor)) for _, tensor in op.inputs)), None):
             for tensor in outputs:

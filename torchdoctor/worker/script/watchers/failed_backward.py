@@ -2,6 +2,7 @@
 
 import ast
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 from torchdoctor.records.common import Span
@@ -37,7 +38,7 @@ class FailedBackward(Watcher):
             self._passed.popitem(last=False)
 
     def backward_done(self, backward: Backward) -> None:
-        if not backward.keeps_graph:
+        if backward.accumulates or not backward.keeps_graph:
             self._mark, self._last_backward, self._last_step = compat.next_node_number(), backward.site, self.loop.step
         if self.loop.backwards <= 2:  # a graph that a model keeps fails at the second
             variables = (variable for model in self.loop.models.all() for variable in growth.variables_of(model))
@@ -50,21 +51,27 @@ class FailedBackward(Watcher):
     def explains(self, error: BaseException) -> bool:
         backward = self.loop.failed_backward
         if backward and lineage.is_inplace_error(error):
-            channel.send(self.loop.lineage.inplace_break(backward.roots))
+            # With `retain_graph=True` an old graph survives, and fails on the weights that have changed since.
+            broken = self.loop.lineage.inplace_break(backward.roots)
+            is_retained = backward.keeps_graph and backward.site == self._last_backward and self._joints(backward)
+            channel.send(replace(self._carried(backward), freed=None) if is_retained else broken)
         elif backward and lineage.is_freed_graph_error(error):
             channel.send(self._carried(backward))
         else:
             return False
         return True
 
-    def _carried(self, backward: Backward) -> CarriedGraph:
-        struck, freed = sites.span_of(backward.site), sites.span_of(self._last_backward)
-        joints = [
+    def _joints(self, backward: Backward) -> list[tuple[Any, Any]]:
+        """Where the graph passes from a node that is newer than the last backward to one that is older."""
+        return [
             (node, older)
             for node in backward.nodes
             for older, _ in node.next_functions
             if older is not None and compat.node_number(older) < self._mark <= compat.node_number(node)
         ]
+
+    def _carried(self, backward: Backward) -> CarriedGraph:
+        struck, freed, joints = sites.span_of(backward.site), sites.span_of(self._last_backward), self._joints(backward)
         if not joints or (self._last_step == self.loop.step and backward.site != self._last_backward):
             return CarriedGraph(None, struck, None, freed=freed, shared=True)
         node, older = max(joints, key=lambda joint: self._is_named(joint[1]))

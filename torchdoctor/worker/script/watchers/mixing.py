@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import random
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,7 +34,12 @@ from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 SAMPLES = (5, 7)  # primes, of which one is no other axis's size
 MAX_MODELS = 8
-_OVER_A_GRAPH = {"@", "matmul", "mm", "spmm", "einsum", "cdist", "indexing", "index_add", "index_add_", "index_select"}
+_WRAPPERS = {"DataParallel", "DistributedDataParallel", "OptimizedModule"}
+_ALONG_AN_AXIS = {"softmax", "log_softmax", "normalize", "mean", "sum", "std", "var", "norm", "max"}
+_LENGTH_WORD = re.compile(
+    r"(max_|n_?|num_)?(seq(uence)?_?(len|length|size)|(time_?)steps|look_?back|window(_size|_len)?)|bptt|block_size",
+    re.IGNORECASE,
+)
 
 
 class Samples(Watcher):
@@ -46,8 +52,8 @@ class Samples(Watcher):
 
     def forward_starting(self, forward: Forward) -> None:
         model = forward.model
-        while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
+        while type(model).__name__ in _WRAPPERS:
+            model = next(model.children())
         key = type(model), layers.birth(model).site
         is_one_layer = layers.is_builtin(model) and not any(model.children()) and not hasattr(model, "batch_first")
         if key in self._probed or len(self._probed) >= MAX_MODELS or is_one_layer or forward.use.calls > 2:
@@ -101,7 +107,7 @@ class Samples(Watcher):
     def _batch_sizes(self) -> Iterator[tuple[int | None, str]]:
         yield self._loaders.batch_size, f"the DataLoader's batch size is {self._loaders.batch_size}"
         for binding in list(scopes.bindings())[::-1]:
-            if type(binding.value) is int and vocabulary.BATCH_WORD.fullmatch(binding.name) and len(binding.name) > 1:
+            if type(binding.value) is int and vocabulary.BATCH_WORD.fullmatch(binding.name) and binding.name != "b":
                 yield binding.value, f"`{binding.path}` is {binding.value}"
 
     def _batch_axis(self, lead: torch.Tensor, model: nn.Module) -> tuple[int | None, str | None]:
@@ -110,6 +116,9 @@ class Samples(Watcher):
         for size, words in self._batch_sizes():
             if len(matching := [axis for axis in axes if lead.shape[axis] == size]) == 1:
                 return matching[0], words
+        for binding in scopes.bindings() if len(axes) == 2 and lead.shape[0] != lead.shape[1] else ():
+            if type(binding.value) is int and binding.value in lead.shape[:2] and _LENGTH_WORD.fullmatch(binding.name):
+                return 1 - lead.shape.index(binding.value), f"`{binding.path}` is {binding.value}, like the other axis"
         source = self._sources.of(lead)
         if source and source.gathered and source.gathered.site and source.shape == lead.shape and lead.is_contiguous():
             return 0, f"line {source.gathered.site.line} gathers samples along it"
@@ -171,10 +180,9 @@ def _without_nan(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _weighed(seen: Mixing) -> Mixing:
-    """With no word on what axis 0 is, it may well be the nodes of a graph."""
-    name = seen.first.name if seen.first else "@"
-    is_graph = not seen.evidence and (name in _OVER_A_GRAPH or "scatter" in name or "sparse" in name)
-    return replace(seen, deliberate=seen.deliberate or is_graph)
+    """With no word on what axis 0 is, it may well be the nodes of a graph or the steps of one sequence."""
+    is_slip = seen.evidence or seen.by_reshape or (seen.first and seen.first.name in _ALONG_AN_AXIS)
+    return replace(seen, deliberate=seen.deliberate or not is_slip)
 
 
 class _Fence(Observer):

@@ -137,24 +137,27 @@ class Modes(Watcher):
             is_test = not use.with_grad or not use.training or conduct.model in trained_normally
             if not is_test or self._may_yet_train(use):
                 continue
-            # Sampling from a generator reads its result too, and is often left in training mode.
-            used_by = use.scored or (use.read if DROPOUT in conduct.active else None)
+            # A GAN's generator is often sampled in training mode, with each batch's own statistics.
+            is_generator = len(self._trained) > 1 and len(self.loop.updates.optimizers) > 1
+            used_by = use.scored or (None if is_generator else use.read)
             if use.training and conduct.active and conduct.was_trained and used_by and not conduct.rereads_batch:
                 deliberate = conduct.is_sampling or _says(_SAMPLING, use.site)
                 kinds = tuple(sorted(conduct.active))
                 yield ModeSlip(use.name, True, kinds, at, switched, place_of(used_by), deliberate)
-            if conduct.graph_bytes and (not use.training or self._is_validation(use, conduct)):
-                yield UnusedGraph(use.name, at, use.calls > 1, conduct.graph_bytes)
+            is_validation = use.scored and conduct.was_trained and not conduct.rereads_batch
+            if conduct.graph_bytes and (not use.training or is_validation) and not self._is_acting(use):
+                # Where the script has not asked for eval mode, only a loop over batches is plainly an evaluation.
+                repeated = use.calls > (len(use.steps) if use.training else 1)
+                yield UnusedGraph(use.name, at, repeated, conduct.graph_bytes)
 
     def _may_yet_train(self, use: Use) -> bool:
         """Its backward may be still to come."""
         is_new = use.steps == {self.loop.step} and not self.loop.ended
         return is_new and use.training and bool(self.loop.updates.optimizers)
 
-    def _is_validation(self, use: Use, conduct: _Conduct) -> bool:
-        """In training mode, a call at every step is more likely an agent that picks its action."""
-        is_action = use.scored and use.scored.name in ("argmax", "max") and len(use.steps) > self.loop.step / 2
-        return bool(use.scored and conduct.was_trained and not is_action and not conduct.rereads_batch)
+    def _is_acting(self, use: Use) -> bool:
+        """An agent runs its network between most updates, and has no answers to compare with."""
+        return (use.scored is None or use.only_picks) and len(use.steps) > max(self.loop.step / 2, SAMPLES)
 
 
 def _says(words: re.Pattern[str], *places: sites.Site | None) -> bool:

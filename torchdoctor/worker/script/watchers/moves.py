@@ -21,6 +21,7 @@ from torchdoctor.worker.tracing.storages import facts, operand
 _MOVES = {"to", "cuda", "cpu"}
 _UPDATES = ("_foreach", "_fused", "add", "mul", "lerp")  # a closure runs the model inside the step too
 _CASTS = {"float", "long", "half", "double"}
+_BLANKS = {"zeros", "ones", "eye", "full", "arange"}
 _BATCHING = {"indexing", "index_select", "stack"}
 
 
@@ -28,6 +29,7 @@ class Moves(Watcher):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._slices: set[tuple[int, ...]] = set()  # the shapes of those on the host, in the call that is running
+        self._samples: tuple[int, ...] | None = None  # axis 0 of the latest input
         channel.amend(self._placed)
 
     def calling(self, call: Call) -> None:
@@ -35,7 +37,9 @@ class Moves(Watcher):
             self._slices = _slices_on_host(call.tensors())
 
     def forward_starting(self, forward: Forward) -> None:
-        self._slices = _slices_on_host(forward.tensors())
+        given = forward.tensors()
+        self._slices = _slices_on_host(given)
+        self._samples = tuple(given[0].shape[:1]) if given and not given[0].is_nested else None
 
     def called(self, call: Call, result: Any) -> None:
         site = call.origin.site
@@ -68,7 +72,8 @@ class Moves(Watcher):
         if source and source.layer and source.direct:
             return seen
         is_batch = made is None or not made.direct or made.name in _BATCHING or seen.stray.shape in self._slices
-        if not is_batch and not (source and not source.direct):
+        is_data = seen.stray.shape[:1] == self._samples and made is not None and made.name not in _BLANKS
+        if not (is_batch or is_data or (source and not source.direct)):
             return seen
         if forward and forward.use.site:
             return replace(seen, handed_over=forward.use.site.span)

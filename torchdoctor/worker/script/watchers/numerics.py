@@ -16,11 +16,12 @@ from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.values import is_readable
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Op, place_of, tensors_within
+from torchdoctor.worker.tracing.events import Call, Op, place_of, tensors_within
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import failed_calls, unobserved
 
 DIVERGED = 1e4  # times the first loss
+_TESTS = {"item", "isnan", "isfinite", "isinf", "__float__", "__format__"}
 _CANNOT_OVERFLOW = {"log", "log2", "log10", "_log_softmax"}
 
 
@@ -31,8 +32,8 @@ class Numerics(Watcher):
         self._in_data: NonFiniteInput | None = None
         self._bad_batch: NonFiniteInput | None = None  # the same, in this step
         self._found: NonFinite | NonFiniteInput | None = None
-        self._unconfirmed: NonFinite | None = None  # in an output or a gradient, which the script may yet discard
-        self._overflow: NonFinite | None = None
+        self._unconfirmed: NonFinite | NonFiniteInput | None = None  # the script may yet discard it
+        self._aside: NonFinite | NonFiniteInput | None = None  # one that does harm without reaching a loss
         self._losses: list[float] = []
         self._is_done = False
         self._step = 1
@@ -41,7 +42,7 @@ class Numerics(Watcher):
         if self._is_done or not self.loop.values_are_sound:
             return
         self._tracing.ran(op, outputs)
-        if outputs and outputs[0].dtype is torch.float16 and facts(outputs[0]).trouble and not self._overflow:
+        if outputs and outputs[0].dtype is torch.float16 and facts(outputs[0]).trouble and not self._aside:
             self._note_overflow(op, outputs[0])
 
     def _note_overflow(self, op: Op, output: torch.Tensor) -> None:
@@ -52,7 +53,7 @@ class Numerics(Watcher):
         if is_born_here and is_forward and op.info.name not in _CANNOT_OVERFLOW:
             with unobserved():
                 overflows = bool(output.isposinf().any())
-            self._overflow = (
+            self._aside = (
                 self._traced(output, "no loss, since a later operation absorbs it and goes on with a wrong value")
                 if overflows
                 else None
@@ -79,13 +80,22 @@ class Numerics(Watcher):
             results = (tensor for tensor in tensors_within(output) if facts(tensor).trouble)
             traced = (self._traced(tensor, f"the output of `{forward.use.name}`") for tensor in results)
             self._unconfirmed = next((seen for seen in traced if seen and seen.value == "NaN"), None)
+            if self._unconfirmed and not forward.use.training:  # no later step can make up for it
+                self._aside = self._aside or self._unconfirmed
+
+    def calling(self, call: Call) -> None:
+        """A script that tests its loss may stop before backward."""
+        if call.name in _TESTS and not (self._found or self._unconfirmed or self._is_done):
+            loss = call.tensors()[0]
+            if loss.requires_grad and loss.numel() == 1 and facts(loss).trouble:
+                self._unconfirmed = self._cause(loss, "the loss", call.origin.site)
 
     def backward_starting(self, backward: Backward) -> None:
         loss = backward.roots[0]
         if self._found or not self.loop.values_are_sound or not is_readable(loss):
             return
         if worst_in(loss) and not self._is_scaling_overflow(loss):
-            self._settle(loss, "the loss", backward.site)
+            self._found = self._cause(loss, "the loss", backward.site)
         elif loss.numel() == 1 and loss.is_floating_point():
             with unobserved():
                 self._losses[1:] = [abs(float(loss)) / (self.loop.loss_scale or 1)]
@@ -106,7 +116,7 @@ class Numerics(Watcher):
         if not spoilt and update.optimizer is None:  # only its first write has been made
             spoilt = self._spoilt([p for p in update.parameters if p.grad is not None], gradients=True)
         if spoilt and not self._found:
-            self._settle(spoilt[0], spoilt[1], update.site)
+            self._found = self._cause(spoilt[0], spoilt[1], update.site)
         elif spoilt and self._found:
             self._found = replace(self._found, reached=f"{self._found.reached}, and from there {spoilt[1]}")
         if spoilt:
@@ -117,7 +127,9 @@ class Numerics(Watcher):
         """An overflow that a smaller scale cures is routine. One that float16 had no part in never ends."""
         spoilt = self._spoilt([p for p in update.parameters if p.grad is not None], gradients=True)
         if spoilt and not self._found and (scale <= 1 or _is_undefined(facts(spoilt[0]).trouble)):
-            self._settle(spoilt[0], f"the gradient of {spoilt[1]}, so the GradScaler skips the step", update.site)
+            self._found = self._cause(
+                spoilt[0], f"the gradient of {spoilt[1]}, so the GradScaler skips the step", update.site
+            )
         self._step, self._unconfirmed, self._bad_batch = update.step + 1, None, None
 
     def explains(self, error: BaseException) -> bool:
@@ -126,7 +138,7 @@ class Numerics(Watcher):
         if not self._found and (spoilt := next((t for t in given if worst_in(t) == "NaN"), None)) is not None:
             origin = failed_calls(error)[-1].origin
             if "nan" in str(error).lower() or "between 0 and 1" in str(error):
-                self._settle(spoilt, f"`{origin.describe().title}`, which raises", origin.site)
+                self._found = self._cause(spoilt, f"`{origin.describe().title}`, which raises", origin.site)
         is_about_values = any(word in str(error).lower() for word in ("nan", "finite", "between 0 and 1"))
         return is_about_values and bool(self._found or self._unconfirmed)
 
@@ -138,15 +150,14 @@ class Numerics(Watcher):
                 return tensor, f"`{self.loop.models.weights([parameter])[0].name}`"
         return None
 
-    def _settle(self, tensor: torch.Tensor, reached: str, site: sites.Site | None) -> None:
+    def _cause(self, tensor: torch.Tensor, reached: str, site: sites.Site | None) -> NonFinite | NonFiniteInput | None:
         trouble: Trouble | None = facts(tensor).trouble
         if self._bad_batch:
-            self._found = replace(self._bad_batch, reached=reached)
-        elif trouble and trouble.is_data and trouble.value == "NaN":  # in the targets
+            return replace(self._bad_batch, reached=reached)
+        if trouble and trouble.is_data and trouble.value == "NaN":  # in the targets
             first = place_of(trouble.path[0]) if trouble.path else sites.span_of(site)
-            self._found = NonFiniteInput("", 0, 0, _made_at(trouble) or first, "NaN", first, self._step, reached)
-        else:
-            self._found = self._traced(tensor, reached, even_if_deliberate=True)
+            return NonFiniteInput("", 0, 0, _made_at(trouble) or first, "NaN", first, self._step, reached)
+        return self._traced(tensor, reached, even_if_deliberate=True)
 
     def _traced(self, tensor: torch.Tensor, reached: str, even_if_deliberate: bool = False) -> NonFinite | None:
         if (seen := finiteness.explain(tensor, reached, even_if_deliberate)) is None:
@@ -161,7 +172,7 @@ class Numerics(Watcher):
         )
 
     def conclusions(self) -> Iterator[Observation]:
-        if first := self._found or self._unconfirmed or self._overflow:
+        if first := self._found or self._unconfirmed or self._aside:
             yield first
         if self._in_data and not isinstance(first, NonFiniteInput):
             yield self._in_data

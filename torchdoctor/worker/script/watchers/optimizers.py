@@ -176,7 +176,7 @@ class Optimizers(Watcher):
 
     def conclusions(self) -> Iterator[Observation]:
         records = list(self._records.values())
-        orphans = [o for key, o in self._orphans.items() if key not in self._settled and o.steps > MIN_STEPS]
+        orphans = [o for key, o in self._orphans.items() if key not in self._settled and o.steps >= MIN_STEPS]
         misdirected = any(r.steps and not r.is_effective and r.reason == "unreached" for r in records)
         for excused in False, True:
             if group := [orphan for orphan in orphans if bool(orphan.excuse and not misdirected) == excused]:

@@ -25,7 +25,7 @@ from torchdoctor.worker.tracing.tracer import unobserved
 TRACED_STEPS = 3
 MIN_STEPS_FOR_ZERO = 5  # a zeroed last layer has to learn before the ones below it can
 _FIXED_ON_PURPOSE = re.compile(
-    r"teacher|target_?(net|model|q|critic|actor|enc|pol)|\bema|_ema|momentum_|frozen|freez|\bfixed|probe|reservoir|"
+    r"teacher|target_?(net|model|q|critic|actor|enc|pol)|\bema(\b|_)|_ema\b|momentum_|frozen|freez|\bfixed|probe|reservoir|"
     r"stop.?grad|perceptual|vgg|ref_model|reference",
     re.IGNORECASE,
 )

@@ -13,11 +13,12 @@ from torchdoctor.source import places
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.script import scopes
-from torchdoctor.worker.script.loop import Loop, Watcher
+from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.tracing.events import Call, Op, Origin, describe
 from torchdoctor.worker.tracing.storages import dtype_name, facts, ledger
 from torchdoctor.worker.tracing.tracer import failed_calls, tracer
+from torchdoctor.worker.weightless.kernel import weightless
 
 LIMIT_WITHOUT_BUDGET = 16 * GIB
 STEPS_WITHOUT_VALUES = 3
@@ -31,13 +32,20 @@ def device_bytes() -> int:
 class Sizes(Watcher):
     def __init__(self, loop: Loop, stop: Callable[[], NoReturn]) -> None:
         super().__init__(loop)
-        self._stop = stop
+        self._stop, self._allowance = stop, weightless.allowance
         self._limit = loop.options.budget or LIMIT_WITHOUT_BUDGET
         self._reached: Origin | None = None
         self._large: list[tuple[LargeTensor, torch.Tensor]] = []
         self._is_on_device = False
         self._over_in = 0
         self._blank_since: int | None = None
+
+    def forward_starting(self, forward: Forward) -> None:
+        """What is far over the budget need not be computed to be reported."""
+        weightless.allowance = min(self._allowance, ledger.real_bytes + max(4 * self._limit, GIB))
+
+    def forward_done(self, forward: Forward, output: Any) -> None:
+        weightless.allowance = self._allowance
 
     def updated(self, update: Update) -> None:
         if self._blank_since is not None and update.step >= self._blank_since + STEPS_WITHOUT_VALUES:
