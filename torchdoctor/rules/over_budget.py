@@ -17,7 +17,6 @@ from dataclasses import asdict
 
 from torchdoctor.planning import judgement
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import StepPeak
 from torchdoctor.records.report import Family, Fault
 from torchdoctor.records.scenario import SCRIPT_STEPS
