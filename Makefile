@@ -5,7 +5,10 @@ VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint docs
+.PHONY: help demo test lint docs
+
+help:  ## List the targets
+	@sed -n "s/^\([a-z-]*\):.*## \(.*\)/\1: \2/p" $(MAKEFILE_LIST)
 
 demo: $(READY)  ## Diagnose the five scenarios
 	@for fault in scenarios/*/bug*.py; do \
@@ -16,7 +19,7 @@ demo: $(READY)  ## Diagnose the five scenarios
 test: lint  ## Run everything that CI runs
 	$(BIN)/pytest -n 2 --dist loadgroup -q
 
-lint: $(READY)
+lint: $(READY)  ## Run ruff, mypy and the import contracts
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,0 +1,5 @@
+.PHONY: bench
+
+bench: $(READY)  ## Time the commands against `import torch`, their scaling, and the peers that install
+	-$(BIN)/pip install --quiet torchinfo torchlens torchtest2
+	$(BIN)/python benchmarks/speed.py
