@@ -19,7 +19,8 @@ _ADAM = "torch.optim.Adam(model.parameters())"
 PEERS = {
     "torch": f"o = {_ADAM}\nfor _ in range(3): model(ids).square().mean().backward(); o.step(); o.zero_grad()",
     "torchinfo": "import torchinfo; torchinfo.summary(model, input_data=ids)",
-    "torchlens": "import torchlens; torchlens.log_forward_pass(model, ids)",
+    "torchlens": "import torchlens; torchlens.trace(model, ids)",
+    "torchtest2": "import torchtest2; torchtest2.check_model(model, ids)",
 }
 
 

@@ -1,6 +1,7 @@
 """How code uses a name, which tells what kind of value it expects."""
 
 import ast
+import math
 
 from torchdoctor.source import syntax
 
@@ -10,14 +11,20 @@ _ITERATING = {"len", "enumerate", "zip", "list", "tuple", "sum", "reversed", "so
 class Uses:
     """How a name is used in some code: bare, as an attribute, or as a string key."""
 
-    def __init__(self, name: str, tree: ast.AST) -> None:
-        self.called = self.called_bare = self.iterated = self.stored = self.optional = False
+    def __init__(self, name: str, tree: ast.AST, until_rebound: bool = False) -> None:
+        self.called = self.called_bare = self.iterated = self.stored = self.optional = self.indexed = False
         self.length = 0
         self.compared_with: list[str] = []
         self.attributes: dict[str, None] = {}
         self.keys: dict[str, None] = {}
         others = 0
-        for parent in ast.walk(tree):
+        stores = (
+            n.lineno
+            for n in ast.walk(tree)
+            if isinstance(n, ast.Name) and n.id == name and not isinstance(n.ctx, ast.Load)
+        )
+        last = min(stores, default=math.inf) if until_rebound else math.inf
+        for parent in (node for node in ast.walk(tree) if getattr(node, "lineno", 0) <= last):
             for child in ast.iter_child_nodes(parent):
                 if _refers_to(child, name) and isinstance(getattr(child, "ctx", None), ast.Load):
                     others += not self._note(parent, child)
@@ -34,8 +41,9 @@ class Uses:
                 self.keys[key] = None
             case ast.Subscript(value=value, slice=index) if value is use:
                 self.iterated = True
-                if isinstance(index, ast.Constant) and isinstance(index.value, int) and index.value > 1:
-                    self.length = max(self.length, index.value + 1)
+                if isinstance(index, ast.Constant) and isinstance(index.value, int):
+                    self.indexed = True
+                    self.length = max(self.length, index.value + 1 if index.value > 1 else 0)
             case ast.For(iter=value) | ast.comprehension(iter=value) | ast.Starred(value=value) if value is use:
                 self.iterated = True
             case ast.BinOp(op=ast.Add(), left=ast.List()) | ast.BinOp(op=ast.Add(), right=ast.List()):

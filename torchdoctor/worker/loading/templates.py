@@ -11,8 +11,9 @@ from torch import nn
 
 from torchdoctor.records.inputs import TensorSpec
 from torchdoctor.source import reading
+from torchdoctor.source.uses import Uses
 from torchdoctor.worker import compat
-from torchdoctor.worker.loading import arguments, vocabulary
+from torchdoctor.worker.loading import arguments, repairs, vocabulary
 from torchdoctor.worker.tracing import sites
 
 # Distinct, so that a size in an error identifies its axis, and an accidental broadcast fails.
@@ -75,12 +76,29 @@ def first_inputs(model: nn.Module, name: str) -> list[Any]:
             likely.append(SEQUENCE)
     plain = list(dict.fromkeys([*likely, FLAT, SEQUENCE, IMAGE, TOKENS, IDS, VIDEO, SCALARS, _integers(STEPS, FRAMES)]))
     plain.sort(key=lambda spec: bool(rank) and len(spec.shape) != rank)
-    return [*plain, *((spec, spec) for spec in plain[:3]), [IMAGE, _floats(3, 16, 16), _floats(3, 8, 8)]]
+    pyramid = [IMAGE, _floats(3, 16, 16), _floats(3, 8, 8)]
+    return [*_bundles(model, name, plain[:3]), *plain, *((spec, spec) for spec in plain[:3]), pyramid]
+
+
+def _bundles(model: nn.Module, name: str, leads: list[TensorSpec]) -> list[Any]:
+    """Where forward reads `batch["image"]` or `batch[0]`, or unpacks it. A tensor would often pass for that tuple."""
+    uses = Uses(name, arguments.source_tree(type(model).forward), until_rebound=True)
+    if uses.keys:
+        first, *others = sorted(uses.keys, key=lambda key: vocabulary.role_of(key) not in ("image", "tokens", "any"))
+        leads = {"tokens": [TOKENS], "image": [IMAGE]}.get(vocabulary.role_of(first), []) + leads
+        return [{first: lead, **{key: _member(key, lead) for key in others}} for lead in leads]
+    if uses.attributes or not (uses.length or uses.indexed):
+        return []
+    return [(lead,) * max(uses.length, 2) for lead in leads]
+
+
+def _member(key: str, lead: TensorSpec) -> Any:
+    return next(_for_role(vocabulary.role_of(key), lead), lead)
 
 
 def companions(parameter: inspect.Parameter, first: Any) -> list[Any]:
     """Values for a later parameter that suit the first, likeliest first."""
-    lead = first if isinstance(first, TensorSpec) else first[0]
+    lead = repairs.specs_in((first,))[0]
     annotation = str(parameter.annotation).lower()
     role = vocabulary.role_of(parameter.name)
     if "tensor" not in annotation:

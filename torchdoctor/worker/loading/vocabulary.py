@@ -46,7 +46,7 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
      lambda _: VOCABULARY),
     (r".*(seq\w*|len|length|positions?|position_embeddings|block_size|ctx|context\w*|timesteps|horizon)", lambda _: 64),
     (r"(?!.*(size|dim|width|unit)).*(layer|block|depth|level|stack|repeat|stage|step|iter|hop|scale|factor|ratio|mult|"
-     r"expan|reduction|top_?k|order|degree).*|n|r", lambda _: 2),
+     r"(en|de)coders?|expan|reduction|top_?k|order|degree).*|n|r", lambda _: 2),
     (r".*experts?", lambda _: 4),
     (rf".*(class|label|categor|action|tag).*|{_COUNT}cls", lambda scale: scale.classes),
     (r"(\w+_)?(in|input|img|image)_?(channels?|chans?|chs?|c|nc|planes)|c_?in|nc|c1|channels?_(in|img)",
