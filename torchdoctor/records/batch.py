@@ -19,6 +19,15 @@ class Mixing(Observation):
 
 
 @dataclass(frozen=True)
+class Refolded(Observation):
+    """A reshape made rows that are not samples, and the output has as many."""
+
+    reshape: Operation
+    per_sample: int
+    per_row: int
+
+
+@dataclass(frozen=True)
 class Spread(Observation):
     """Where a NaN planted in the first sample came out: a flag for each sample."""
 

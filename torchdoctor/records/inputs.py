@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,3 +120,9 @@ def _tensor(dtype: str, sizes: list[ast.expr]) -> TensorSpec:
     if 0 in shape:
         raise ValueError("sizes must be at least 1")
     return TensorSpec(dtype, shape, batch_axis=marked[0] if marked else None)
+
+
+def as_flag(name: str, value: str) -> str:
+    """Ready for a shell. `shlex` alone makes every quote in the value five characters."""
+    is_plain = "'" in value and not re.search(r'["$`!\\]', value)
+    return f'--{name} "{value}"' if is_plain else f"--{name} {shlex.quote(value)}"

@@ -1,11 +1,11 @@
 """The rows that the text report shows for every model, healthy or not."""
 
-import shlex
 from collections.abc import Iterator
 
 from rich.text import Text
 
 from torchdoctor.records.batch import NoSpread, Spread
+from torchdoctor.records.inputs import as_flag
 from torchdoctor.records.memory import Iterations
 from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
@@ -45,7 +45,7 @@ def given_rows(givens: tuple[Given, ...]) -> Iterator[Row]:
 
 def _given(given: Given) -> Text:
     if given.source == "guess" and given.what != "argv":
-        flags = " ".join(f"--{given.what} {shlex.quote(value)}" for value in given.values)
+        flags = " ".join(as_flag(given.what, value) for value in given.values)
         return text(("guessed: ", "yellow"), flags)
     source = {"guess": "guessed", "settings": "from pyproject.toml", "flag": f"from --{given.what}"}.get(
         given.source, ""

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.numerics import NonFinite
 from torchdoctor.records.precision import HalfNonFinite
 from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import _births, _halves, rule
@@ -23,7 +24,9 @@ from torchdoctor.rules import _births, _halves, rule
 
 @rule(Family.NUMERICS)
 def half_overflow(evidence: Evidence) -> Iterator[Fault]:
-    return (_halves.weighed(_describe(seen), seen.dtype, seen.asked_by) for seen in evidence.of(HalfNonFinite))
+    in_float32 = {seen.born.at for seen in evidence.of(NonFinite)}
+    only_in_half = (found for found in evidence.of(HalfNonFinite) if found.seen.born.at not in in_float32)
+    return (_halves.weighed(_describe(found), found.dtype, found.asked_by) for found in only_in_half)
 
 
 def _describe(found: HalfNonFinite) -> Fault:

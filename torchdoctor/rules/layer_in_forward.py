@@ -26,7 +26,7 @@ def layer_in_forward(evidence: Evidence) -> Iterator[Fault]:
         yield Fault(
             f"`{built.layer.kind}` is built inside forward",
             at=built.layer.built,
-            label="new random weights on every call, so it never learns"
+            label="a new one on every call, which no optimizer knows of"
             if built.every_call
             else "an optimizer made before the first call will miss it",
             help="build it in `__init__`; `nn.LazyLinear` and its kin work out their input size themselves",

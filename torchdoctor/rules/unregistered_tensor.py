@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _strays, rule
 
@@ -22,6 +23,7 @@ from torchdoctor.rules import _strays, rule
 @rule(Family.DEVICE)
 def unregistered_tensor(evidence: Evidence) -> Iterator[Fault]:
     reported = {stray.holder.at for stray in evidence.of(Unregistered)}
+    reported |= {carried.stored for carried in evidence.of(CarriedGraph)}
     for holder in _strays.holders(evidence, "tensor", "parameter", "derived"):
         if holder.at not in reported:
             name = holder.path.rpartition(".")[2]

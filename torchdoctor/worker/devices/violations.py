@@ -56,7 +56,7 @@ def mismatch(operands: Sequence[tuple[str, torch.Tensor]], stray: tuple[str, tor
         return
     holders = holdings.holders_by_storage(tracer.running.modules)
     held = next((known for known in lineage if known in holders), None)
-    source: Operation | None = describe((held or lineage[-1]).origin)
+    source: Operation | None = describe((held or lineage[-1]).made)
     described = tuple(operand(tensor, name) for name, tensor in operands[:6])
     holder = holders[held] if held else None
     channel.send(Mismatch(origin.describe(), described, operand(stray[1], stray[0]), source, holder))

@@ -27,6 +27,7 @@ from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
 
 MAX_TEXT = 400
 _PACKED_REMEDY = "apply the layer to the sequence's data: `packed = packed._replace(data=layer(packed.data))`"
+_UNPACK = "unpack it first: recurrent and attention layers return two things"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _DISTRIBUTIONS = {"cv2": "opencv-python", "PIL": "pillow", "sklearn": "scikit-learn", "skimage": "scikit-image"}
 _DISTRIBUTIONS |= {"absl": "absl-py", "bs4": "beautifulsoup4", "dotenv": "python-dotenv"}
@@ -102,7 +103,10 @@ def _explain(
     if _involves_packed_sequence(error):
         return None, "a PackedSequence is a tuple, not a tensor: its fields cannot be set either", _PACKED_REMEDY
     if (modules := failed_modules(error)) and layer is not None and modules[0][1] and type(modules[0][1][0]) is tuple:
-        return None, f"{name} was given a tuple", "unpack it first: recurrent and attention layers return two things"
+        return None, f"{name} was given a tuple", _UNPACK
+    pairs = [n for n, v in _values_in_failing_code(error).items() if type(v) is tuple and tensors_in(v)]
+    if pairs and isinstance(error, TypeError | AttributeError) and "tuple" in str(error):
+        return None, f"`{pairs[0]}` is a tuple, not a tensor", _UNPACK
     if fixed := next((d for d in demands_of(error) if d.kind == "size" and d.meaning), None):
         detail = f"{name} expects {fixed.want} {fixed.meaning} and gets {fixed.got}"
         if "state" in fixed.meaning:

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import json
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -133,8 +132,6 @@ class _Guesser:
         guess = (
             self._of_kind(learned, name, uses, namespace) if learned else self._first(name, annotation, uses, namespace)
         )
-        if guess.startswith("'") and '"' not in guess:  # so that the flag can be quoted for a shell, and still be read
-            guess = guess.replace("'", '"')
         self.guessed[name] = guess
         return guess
 
@@ -144,7 +141,7 @@ class _Guesser:
             self.own_settings |= not is_module_class(kind)
             return self._instance(kind, annotation)
         if lowered == "device":
-            return '"cuda"'  # stands for whichever device is being probed
+            return "'cuda'"  # stands for whichever device is being probed
         if name in self._stated and not uses.called and not _CONFIG.fullmatch(lowered):
             return repr(self._stated[name])
         if lowered == "dtype":
@@ -181,7 +178,7 @@ class _Guesser:
         lowered, modules = name.lower(), {k: v for k, v in _own_classes(namespace).items() if is_module_class(v)}
         if re.fullmatch(r"(\w+_)?(act|activation|nonlinearity|nonlin)(_\w+)?", lowered):
             if not uses.called and not uses.stored:
-                return '"relu"'
+                return "'relu'"
             return "nn.ReLU" if uses.called_bare or re.search("layer|cls|class", lowered) else "nn.ReLU()"
         if re.fullmatch(r"norm(_layer|_cls)?", lowered) and uses.called:
             return "nn.Identity"
@@ -207,7 +204,7 @@ class _Guesser:
         fields = {key: self._value(key, "", self._file_tree, namespace) for key in uses.keys or uses.attributes}
         self._depth -= 1
         if uses.keys:
-            return "{" + ", ".join(f"{json.dumps(key)}: {value}" for key, value in fields.items()) + "}"
+            return "{" + ", ".join(f"{key!r}: {value}" for key, value in fields.items()) + "}"
         return f"namespace({', '.join(f'{key}={value}' for key, value in fields.items())})"
 
 

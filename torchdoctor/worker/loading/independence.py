@@ -18,6 +18,10 @@ MASK_VALUE = 1e8  # anything larger is a stand-in for infinity, and says nothing
 def outputs_for(model: nn.Module, inputs: Inputs) -> list[torch.Tensor]:
     reseed(0)
     output = inputs.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)).call(model)
+    return comparable(output)
+
+
+def comparable(output: object) -> list[torch.Tensor]:
     return [tensor.detach() for tensor in tensors_within(output) if tensor.is_floating_point() and tensor.dim()]
 
 

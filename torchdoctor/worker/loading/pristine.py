@@ -23,9 +23,8 @@ class Pristine:
         self._outline = self._contents()
         tensors = [t for module in modules for t in (*module.parameters(False), *module.buffers(False))]
         tensors += [value for value in held if isinstance(value, torch.Tensor)]
-        self._is_plain = not any(
-            nn.parameter.is_lazy(tensor) or tensor.grad_fn or tensor.is_inference() for tensor in tensors
-        )
+        self._buffers = {module: dict(compat.buffers_of(module)) for module in modules}
+        self._is_plain = not any(nn.parameter.is_lazy(tensor) or tensor.is_inference() for tensor in tensors)
         with unobserved():
             self._tensors = [(t, _mark(t), t.clone() if _is_small(t) else None) for t in tensors if self._is_plain]
 
@@ -36,26 +35,25 @@ class Pristine:
 
     def restore(self) -> bool:
         """False if only building it again will do."""
+        for module, attributes in self._attributes.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+            compat.buffers_of(module).update(self._buffers[module])
         with unobserved():
-            if not self._is_plain or self._contents() != self._outline:
-                return False
             for tensor, mark, copy in self._tensors:
                 now = _mark(tensor)
-                if tensor.grad_fn or (now != mark if copy is None else now[0] != mark[0]):
+                if now != mark if copy is None else now[0] != mark[0]:
                     return False
             for tensor, _, copy in self._tensors:
                 tensor.grad = None
                 if copy is not None:
                     tensor.data.copy_(copy)
-        for module, attributes in self._attributes.items():
-            vars(module).clear()
-            vars(module).update(attributes)
-        return True
+        return self._is_plain and self._contents() == self._outline
 
 
 def _mark(tensor: torch.Tensor) -> tuple[Any, ...]:
     known = facts(tensor)
-    identity = known.number, known.blank, tensor.requires_grad, len(compat.tensor_hooks(tensor))
+    identity = known.number, known.blank, tensor.requires_grad, tensor.is_leaf, len(compat.tensor_hooks(tensor))
     return identity, known.origin, compat.version(tensor)
 
 

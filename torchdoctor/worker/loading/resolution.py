@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from torchdoctor.records.inputs import parse_input
+from torchdoctor.records.inputs import as_flag, parse_input
 from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.progress import Given, Remark, Source
 from torchdoctor.source import reading
@@ -153,6 +153,8 @@ class Resolver:
             if self._guesses and (nearest := furthest(search.failures).trial.error):
                 self._guesses.learn(nearest)
             return None
+        if search.only_positive:
+            channel.send(Remark("normal random inputs give NaN, so yours were taken to lie between 0 and 1"))
         self._report((*given, Given("input", specs, "guess" if specs else "defaults")))
         return Subject.load(self._builder, replace(recipe, inputs=specs, guessed=True), fits)
 
@@ -204,8 +206,10 @@ class Resolver:
     def _suggest(self, givens: tuple[Given, ...], inputs: tuple[str, ...]) -> None:
         target = self._builder.target
         init = ", ".join(value for given in givens if given.source in ("flag", "guess") for value in given.values)
-        flags = [*(["--init", init] if init else []), *(word for spec in inputs for word in ("--input", spec))]
-        command = shlex.join(["torchdoctor", "check", f"{target.module or shown(target.file)}:{target.name}", *flags])
+        flags = [*([as_flag("init", init)] if init else []), *(as_flag("input", spec) for spec in inputs)]
+        command = " ".join(
+            ["torchdoctor check", shlex.quote(f"{target.module or shown(target.file)}:{target.name}"), *flags]
+        )
         channel.send(Remark(f"correct the nearest attempt, and run: {command}"))
 
     @staticmethod

@@ -47,6 +47,7 @@ class Search:
         self._successes: dict[str, Trial] = {}
         self._tried: set[str] = set()
         self._deadline = time.process_time() + seconds
+        self.only_positive = False  # normal values gave NaN
         self.failures: list[Outcome] = []
 
     def run(self) -> tuple[str, ...] | None:
@@ -162,6 +163,7 @@ class Search:
                 flipped = repairs.edited(guess, _flipped, index)
                 guess = min(guess, flipped, key=self._blindness)
         if not self._attempt(guess).is_finite and (other := self._attempt(_positive(guess))).is_finite:
+            self.only_positive = not other.error
             return guess if other.error else _positive(guess)
         return guess
 

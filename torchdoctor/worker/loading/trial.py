@@ -14,7 +14,7 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.loading.demands import Demand, demands_of
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.session import reseed
-from torchdoctor.worker.tracing.events import Call, tensors_within
+from torchdoctor.worker.tracing.events import Call, Origin, tensors_within
 from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
 from torchdoctor.worker.weightless.kernel import weightless
@@ -31,6 +31,7 @@ class Trial:
     outputs: list[torch.Tensor] = field(default_factory=list)
     unbatched: bool = False  # convolutions, RNNs and attention accept a lone sample, and so a wrong rank
     refolded: Demand | None = None  # `view(-1, n)` made up another batch size
+    refolded_by: Origin | None = None
     tables: dict[int, int] = field(default_factory=dict)  # an input's storage -> the smallest table that it indexes
     consumed: set[int] = field(default_factory=set)  # storages that some operation accepted
 
@@ -63,8 +64,11 @@ class _Watcher(Observer):
             trial.tables[number] = min(len(tensors[1]), trial.tables.get(number, len(tensors[1])))
         elif call.name in ("view", "reshape") and result.dim() == 2 and call.args[1:2] == (-1,):
             data = tensors[0]
-            if data.dim() > 2 and result.shape[0] != data.shape[0] and result.shape[1] != data.shape[-1]:
-                trial.refolded = trial.refolded or Demand("size", math.prod(data.shape[1:]), result.shape[1])
+            whole_axes = {math.prod(data.shape[first:]) for first in range(1, data.dim())}
+            if not trial.refolded and data.dim() > 2 and result.shape[1] not in whole_axes:
+                trial.refolded = Demand("size", math.prod(data.shape[1:]), result.shape[1])
+                # Boxes and their like are cut from the last axis on purpose.
+                trial.refolded_by = call.origin if result.shape[1] > data.shape[-1] else None
 
 
 @contextlib.contextmanager
@@ -78,11 +82,11 @@ def thrifty() -> Iterator[None]:
         weightless.allowance = allowance
 
 
-def attempt(model: nn.Module, inputs: Inputs, keep_graph: bool = False) -> Trial:
+def attempt(model: nn.Module, inputs: Inputs, keep_graph: bool = False, thrift: bool = True) -> Trial:
     trial = Trial(inputs.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)))
     reseed(0)
     try:
-        with thrifty(), tracer.watching(_Watcher(trial)):
+        with thrifty() if thrift else contextlib.nullcontext(), tracer.watching(_Watcher(trial)):
             output = trial.inputs.call(model)
         trial.outputs = [tensor if keep_graph else tensor.detach() for tensor in tensors_within(output)]
     except (Exception, SystemExit) as error:

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchdoctor.records.common import Layer
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.worker import compat
 from torchdoctor.worker.observers.lineage import graph_of
 from torchdoctor.worker.tracing import holdings, layers, sites
-from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.events import Call, Op
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
@@ -24,11 +26,21 @@ class Ownership(Observer):
         self._read: set[int] = set()  # storages that need a gradient
         self._ran: set[int] = set()
         self._births: Counter[sites.Site | None] = Counter()
+        self._parameters = WeakIdKeyDictionary()
+        self._wraps: Counter[sites.Site | None] = Counter()
         self._newborn: dict[sites.Site | None, BuiltInForward] = {}
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         if tracer.running.modules:
             self._read.update(facts(tensor).number for _, tensor in op.inputs if tensor.requires_grad)
+
+    def calling(self, call: Call) -> None:
+        """`nn.Parameter(...)` in forward reaches no mode: it shows as a new parameter over memory made there."""
+        for tensor in call.tensors() if call.outermost and call.origin.in_forward else ():
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad and tensor not in self._parameters:
+                self._parameters[tensor], made = None, facts(tensor).made
+                if made and made.in_forward and made.direct and made.site and made.site.code.co_name != "__init__":
+                    self._wraps[made.site] += 1
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         born = layers.birth(module)
@@ -44,6 +56,9 @@ class Ownership(Observer):
     def built_in_forward(self, calls: int) -> Iterator[BuiltInForward]:
         for site, seen in self._newborn.items():
             yield BuiltInForward(seen.layer, every_call=self._births[site] >= calls > 1)
+        for site, count in self._wraps.items():
+            if count >= calls > 1:
+                yield BuiltInForward(Layer("Parameter", "", sites.span_of(site), builtin=True), every_call=True)
 
     def unregistered(self, model: nn.Module) -> Iterator[Unregistered]:
         owned = set(map(id, model.parameters()))

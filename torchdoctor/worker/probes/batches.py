@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdoctor.records.batch import Mixing, NoSpread, Spread
+from torchdoctor.records.batch import Mixing, NoSpread, Refolded, Spread
 from torchdoctor.source import mentions, syntax
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.loading import arguments, independence, templates, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.pristine import Pristine
 from torchdoctor.worker.loading.subject import Subject
+from torchdoctor.worker.loading.trial import attempt
 from torchdoctor.worker.probes import first_mixing
 from torchdoctor.worker.tracing.events import Call, Origin
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
@@ -28,17 +30,24 @@ _MIXES_BY_DESIGN = re.compile(
 def probe(subject: Subject) -> None:
     """The model is in eval mode, where not even batch norm may mix samples."""
     channel.stage("replacing one sample")
-    model, inputs = subject.model, subject.inputs
+    model, inputs = _forgetful(subject.model), subject.inputs
     lead = independence.lead_of(inputs)
     axis, evidence = _stated_axis(subject)
     if lead is None or lead.dim() <= axis or lead.shape[axis] < 2 or (lead.dim() == 1 and lead.is_floating_point()):
         channel.send(NoSpread("the inputs are no batch of samples"))
         return
-    base = independence.outputs_for(model, inputs)
-    if not _is_repeatable(base, independence.outputs_for(model, inputs)):
-        channel.send(NoSpread("the model keeps state, so two calls on the same input differ"))
+    trial = attempt(model, inputs, thrift=False)
+    if trial.error:
+        raise trial.error
+    base = independence.comparable(trial.outputs)
+    if trial.refolded and trial.refolded_by and base and all(lead.shape[axis] not in output.shape for output in base):
+        channel.send(Refolded(trial.refolded_by.describe(), trial.refolded.got, trial.refolded.want))
+        channel.send(NoSpread("the rows of the output are not the samples"))
         return
     effect = independence.effect_of_replacing(model, inputs, axis, base)
+    if effect.mixed and not _is_repeatable(base, independence.outputs_for(model, inputs)):
+        channel.send(NoSpread("the model keeps state, so two calls on the same input differ"))
+        return
     other_is_batch = effect.mixed is not False and axis == 0 and _is_batch(model, inputs, 1, base)
     if effect.mixed:
         channel.stage("finding where samples mix")
@@ -56,6 +65,17 @@ def probe(subject: Subject) -> None:
             )
         )
     channel.send(_spread(subject, 1 if other_is_batch and not evidence else axis))
+
+
+def _forgetful(model: nn.Module) -> Any:
+    """Calls it from the same state every time."""
+    pristine = Pristine(model)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        pristine.restore()
+        return model(*args, **kwargs)
+
+    return call
 
 
 def _is_repeatable(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:

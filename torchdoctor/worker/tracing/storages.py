@@ -27,6 +27,7 @@ class Facts:
     number: int
     size = 0
     origin: Origin | None = None  # the last call that wrote it
+    made: Origin | None = None  # the first
     device = "cpu"  # devices: the pretend device, or the real one
     counted = 0  # devices: what it adds to that device's memory
     pinned = False

@@ -236,7 +236,8 @@ class _Ops(compat.TorchDispatchMode):
             for listener in tracer.listeners["ran"]:
                 listener(op, outputs)
             for tensor in outputs:
-                facts(tensor).origin = op.origin
+                known = facts(tensor)
+                known.origin, known.made = op.origin, known.made or op.origin
             return result
 
 
