@@ -12,10 +12,10 @@ from torchdoctor.api.results import CheckResult, Finding, MemplanResult
 from torchdoctor.api.shipping import Shipment
 from torchdoctor.config import values
 from torchdoctor.diagnosis import plans
-from torchdoctor.planning import cards, planner
+from torchdoctor.planning import cards, planner, scenarios
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES, Options
-from torchdoctor.records.scenario import Scenario
+from torchdoctor.records.scenario import STEPS, Card, Scenario
 from torchdoctor.records.units import parse_size
 from torchdoctor.supervisor import checking
 
@@ -31,6 +31,7 @@ def check(
     *,
     device: str | Sequence[str] | None = None,
     simulate: bool = False,
+    autocast: str | torch.dtype | None = None,
     steps: int | None = None,
     timeout: float | None = None,
     gpu: str | None = None,
@@ -51,16 +52,19 @@ def check(
     # The baseline's peaks were measured with other inputs, so only its findings apply.
     policy = replace(settings, max_growth=None).with_baseline(policy)
     named = values.devices(device) if device is not None else settings.device
-    gpu, size = _budget(settings, gpu, gpu_memory)
+    card = _card(settings, gpu, gpu_memory, None)
+    values.check_autocast(_spelt(autocast), named or DEVICES)
     with Shipment(model, inputs, sys._getframe(1), with_values=True) as shipment:
         options = Options(
             devices=named or DEVICES,
             devices_chosen=named is not None,
             simulate=simulate,
+            autocast=_spelt(autocast),
             steps=_positive("steps", steps) or settings.steps,
             timeout=_positive("timeout", timeout) or settings.timeout,
             inputs=shipment.specs,
-            budget=cards.usable_memory(gpu) if gpu else size,
+            budget=card.memory if card else None,
+            card=card,
         )
         gathered = checking.gather([shipment.target], options, lambda _: None)
         report = diagnosis.diagnose("check", [shipment.evidence_of(evidence) for evidence in gathered], policy)
@@ -71,7 +75,7 @@ def memplan(
     model: Model,
     inputs: Inputs = None,
     *,
-    device: str = "cuda",
+    device: str | None = None,
     gpu: str | None = None,
     gpu_memory: str | int | None = None,
     batch: int | None = None,
@@ -91,27 +95,34 @@ def memplan(
     `model` and `inputs` are as for `check`, and may be on the meta device. The other arguments are the command's.
     """
     settings = config.load()
-    dtype, autocast = (kind and str(kind).removeprefix("torch.") for kind in (dtype, autocast))
-    scenario = Scenario(
-        batch, seq_len, dtype, autocast, optimizer, accumulate, checkpointing, inference, gpus, strategy
-    )
-    card = cards.card_for(*_budget(settings, gpu, gpu_memory), device)
+    counts = {"batch": batch, "seq_len": seq_len, "accumulate": accumulate, "gpus": gpus}
+    for name, count in counts.items():
+        _positive(name, count)
+    if device is not None and len(values.devices(device)) > 1:
+        raise UsageError("a plan is for one device: cuda, mps or cpu")
+    card = _card(settings, gpu, gpu_memory, device)
+    device = card.device if card else device or "cuda"
+    types = _spelt(dtype), _spelt(autocast)
+    asked = Scenario(batch, seq_len, *types, optimizer, accumulate, checkpointing, inference, gpus, strategy)
+    scenario = scenarios.checked(asked, device)
+    limit = _positive("timeout", timeout) or settings.timeout
     with Shipment(model, inputs, sys._getframe(1), with_values=False) as shipment:
-        limit = _positive("timeout", timeout) or settings.timeout
-        options = Options(values.devices([device]), True, True, 2, limit, inputs=shipment.specs, card=card)
+        options = Options((device,), True, True, STEPS, limit, inputs=shipment.specs, card=card)
         planned = planner.plan([f"{shipment.target.file}:{shipment.target.name}"], options, scenario, lambda _: None)
         planned = replace(planned, plans=tuple(map(shipment.plan_of, planned.plans)))
         return MemplanResult(shipment.with_cell_names(plans.judge(planned, options, settings.policy())))
 
 
-def _budget(settings: config.Settings, gpu: str | None, memory: str | int | None) -> tuple[str | None, int | None]:
-    if gpu and memory:
-        raise UsageError("give `gpu` or `gpu_memory`, not both")
+def _card(settings: config.Settings, gpu: str | None, memory: str | int | None, device: str | None) -> Card | None:
     gpu, size = settings.budget(gpu, None if memory is None else str(memory))
-    return gpu, parse_size(size) if size else None
+    return cards.card_for(gpu, parse_size(size) if size else None, device)
+
+
+def _spelt(dtype: str | torch.dtype | None) -> str | None:
+    return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
 def _positive(name: str, number: Any) -> Any:
-    if number is not None and not 0 < number <= values.MAX_STEPS:
-        raise UsageError(f"`{name}` must be above 0 and up to {values.MAX_STEPS:,}, not {number}")
+    if number is not None and not 0 < number <= scenarios.LARGEST_SIZE:
+        raise UsageError(f"`{name}` must be above 0 and up to {scenarios.LARGEST_SIZE:,}, not {number}")
     return number

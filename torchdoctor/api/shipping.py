@@ -26,6 +26,7 @@ from torchdoctor.records.job import Target
 from torchdoctor.records.plan import Plan
 from torchdoctor.records.progress import Given
 from torchdoctor.source import reading
+from torchdoctor.source.caches import forget_sources
 from torchdoctor.source.paths import is_library, shown
 
 Record = TypeVar("Record")
@@ -43,7 +44,7 @@ class Shipment:
         self._caller = caller.f_globals.get("__name__", ""), caller.f_code.co_filename, caller.f_lineno
 
     def __enter__(self) -> "Shipment":
-        _forget_sources()
+        forget_sources()
         self._scratch = tempfile.TemporaryDirectory(prefix="torchdoctor")
         try:
             self._write(Path(self._scratch.name).resolve())
@@ -183,12 +184,3 @@ def _library_imports(model: Any) -> list[str]:
         return list(reading.heavy_imports(ast.parse(statements)))
     except SyntaxError:  # a module that was loaded under a name of its file
         return []
-
-
-def _forget_sources() -> None:
-    """The command reads each file once. In a notebook, a file may have been edited since the last call."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torchdoctor.source."):
-            for value in vars(module).values():
-                if hasattr(value, "cache_clear"):
-                    value.cache_clear()

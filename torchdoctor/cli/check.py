@@ -6,9 +6,8 @@ import typer
 
 from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
-from torchdoctor.records.common import UsageError
+from torchdoctor.config import values
 from torchdoctor.records.job import DEVICES, Options
-from torchdoctor.records.scenario import AUTOCAST_TYPES
 from torchdoctor.supervisor import checking
 
 
@@ -77,8 +76,7 @@ def check(
         card=card,
         presets=settings.presets(),
     )
-    if autocast is not None and (autocast not in AUTOCAST_TYPES or chosen.devices == ("cpu",)):
-        raise UsageError(f"cannot use `--autocast {autocast}`: write float16 or bfloat16, and check on cuda or mps")
+    values.check_autocast(autocast, chosen.devices)
     with destinations.progress(settings) as show:
         evidence = checking.gather(settings.expand(targets or ()), chosen, show)
     report = diagnosis.diagnose("check", evidence, policy)

@@ -13,7 +13,12 @@ from torchdoctor.supervisor.hardware import inspect_hardware
 
 
 def env() -> None:
-    """Show the torch build, this machine's memory and devices, and what will be simulated."""
+    """Show the torch build, this machine's memory and devices, and what will be simulated.
+
+    \b
+    Example:
+      torchdoctor env
+    """
     hardware, memory = inspect_hardware(), psutil.virtual_memory()
     rows = [
         ("torchdoctor", __version__),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -79,7 +80,7 @@ def run(
     try:
         evidence = _gather(target, script, chosen, destinations.progress(settings), quiet, verbose)
     except running.Interrupted as interrupted:
-        destinations.deliver(diagnosis.diagnose("run", [interrupted.evidence], policy))
+        destinations.deliver(diagnosis.diagnose("run", [interrupted.evidence], replace(policy, update_baseline=False)))
         raise
     report = diagnosis.diagnose("run", [evidence], policy)
     destinations.deliver(report)

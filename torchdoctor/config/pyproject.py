@@ -8,6 +8,7 @@ from typing import Any
 from torchdoctor.config import values
 from torchdoctor.config.settings import Listed, Settings
 from torchdoctor.diagnosis.policy import check_names
+from torchdoctor.planning import cards
 from torchdoctor.records.common import UsageError, unknown_name
 from torchdoctor.records.units import MIB, format_size, parse_size
 from torchdoctor.source.paths import shown
@@ -68,10 +69,7 @@ def parse(content: bytes) -> dict[str, Any]:
 
 
 def from_table(table: Any, file: Path) -> Settings:
-    settings = Settings(file, root=file.parent, **_fields(table, _SETTINGS))
-    if settings.gpu and settings.gpu_memory:
-        raise UsageError("set `gpu` or `gpu-memory`, not both")
-    return settings
+    return Settings(file, root=file.parent, **_fields(table, _SETTINGS))
 
 
 def _fields(table: Any, readers: Readers) -> dict[str, Any]:
@@ -171,8 +169,8 @@ _SETTINGS: Readers = {
     "device": lambda value: values.devices(_strings(value)),
     "steps": _number((int,), "a whole number"),
     "timeout": _number((int, float), "a number of seconds"),
-    "gpu": _string,
-    "gpu-memory": _checked(str, parse_size),
+    "gpu": _checked(_string, lambda name: name == "local" or cards.named(name)),
+    "gpu-memory": _checked(_string, parse_size),
     "select": _names,
     "ignore": _names,
     "fail-on": _severity,

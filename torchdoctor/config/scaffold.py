@@ -23,13 +23,13 @@ def table(targets: Sequence[str], found: Sequence[Outcome], gpu: str | None, gpu
     """Only guesses are written down. What a file itself says of its model is read from it at every run."""
     entries = [f"{_quoted(_portable(target))}," for target in targets]
     entries += [line for outcome in found for line in _entry(outcome)]
-    budget = f"gpu = {_quoted(gpu)}" if gpu else f"gpu-memory = {_quoted(gpu_memory)}" if gpu_memory else None
+    budget = [f"{key} = {_quoted(value)}" for key, value in (("gpu", gpu), ("gpu-memory", gpu_memory)) if value]
     lines = [
         "[tool.torchdoctor]",
         "targets = [",
         *(f"    {entry}" for entry in entries),
         "]",
-        budget or '# gpu-memory = "24GiB"  # fail a model that needs more',
+        *(budget or ['# gpu-memory = "24GiB"  # fail a model that needs more']),
         '# max-growth = "10%"  # fail a change that needs this much more than the baseline',
         '# exclude = ["experiments/"]',
         '# ignore = ["fragile-input"]',

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import DEVICES
+from torchdoctor.records.scenario import AUTOCAST_TYPES
 from torchdoctor.source.reading import parse_arguments
 
 MAX_STEPS = 1_000_000
@@ -30,6 +31,11 @@ def share(text: str) -> float:
     if not (match := _PERCENTAGE.fullmatch(text)):
         raise UsageError(f"`{text}` is not a percentage: write it like 10%")
     return float(match[1]) / 100
+
+
+def check_autocast(autocast: str | None, devices: tuple[str, ...]) -> None:
+    if autocast is not None and (autocast not in AUTOCAST_TYPES or devices == ("cpu",)):
+        raise UsageError(f"cannot use `--autocast {autocast}`: write float16 or bfloat16, and check on cuda or mps")
 
 
 def check_spelling(init: str | None, inputs: Sequence[str]) -> None:

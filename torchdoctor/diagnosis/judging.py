@@ -32,7 +32,9 @@ class Case:
         """Run one of the rules that read the baseline or the comments. True if it found something."""
         before = len(self.findings)
         if policy.selects(rule) and (added := tuple(Sighting(None, observation) for observation in observations)):
-            for finding in findings.of(replace(self.evidence, sightings=self.evidence.sightings + added), only=rule):
+            # Which devices the code names has no bearing on these.
+            seen = Evidence(self.evidence.target, replace(self.evidence.options, devices_chosen=True), added)
+            for finding in findings.of(seen, only=rule):
                 (self.suppressed if suppressions.uses_of(finding) else self.findings).append(finding)
         return len(self.findings) > before
 
@@ -79,16 +81,15 @@ def _compare(case: Case, entry: Entry, policy: Policy) -> None:
         gap_in_baseline=entry.excuses(case.target.reason),
         baseline_peak_bytes=before.peak if before else None,
     )
-    if policy.max_growth is not None and now and not before:
-        remark = "the baseline has no peak for it, so its growth was not checked (--update-baseline records it)"
-        target = replace(target, remarks=(*target.remarks, remark))
+    if policy.max_growth is not None and not (now and before):
+        why = "the baseline has no peak for it (--update-baseline records one)" if now else "its peak is unknown"
+        target = replace(target, remarks=(*target.remarks, f"its growth was not checked: {why}"))
     case.target = target
     if policy.max_growth is not None and now and before:
         shares = target.memory.modules if target.memory else ()
         built = tuple((share.path, share.built) for share in shares if share.built)
-        case.target = replace(
-            target, outgrown=case.apply("memory-growth", [Comparison(before, now, policy.max_growth, built)], policy)
-        )
+        comparison = Comparison(before, now, policy.max_growth, built)
+        case.target = replace(target, outgrown=case.apply("memory-growth", [comparison], policy))
 
 
 def _record(cases: Sequence[Case], known: Baseline, policy: Policy) -> Baseline:

@@ -66,4 +66,4 @@ def step(timeline: Sequence[Moment]) -> Chart | None:
 
 
 def _height(value: float, low: float, high: float) -> str:
-    return f"{100 - 100 * (value / 2 - low / 2) / ((high / 2 - low / 2) or 1):.2f}"  # halved, so as not to overflow
+    return f"{100 - (value / 2 - low / 2) / ((high / 2 - low / 2) or 1) * 100:.2f}"  # halved, so as not to overflow

@@ -12,6 +12,8 @@ from rich.text import Text
 # Controls, lone surrogates, the marks that reorder a line, and the two characters that XML forbids.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _BARS = "▁▂▃▄▅▆▇█"
+_INDENT = "    "
+MIN_ROOM = 24
 
 
 class _Console(Console):
@@ -46,8 +48,11 @@ def sparkline(values: Sequence[float], width: int = 20) -> str:
 
 def print_hanging(console: Console, lead: Text, body: Text) -> None:
     """On a terminal, wrap the body under itself. Elsewhere a line stays whole, for grep."""
-    room = console.width - lead.cell_len
-    rows = list(body.wrap(console, room)) if console.is_terminal and room >= 20 else [body]
+    if console.is_terminal and console.width - lead.cell_len < MIN_ROOM and lead.cell_len > len(_INDENT):
+        if lead.plain.strip():  # too narrow for two columns: the body goes beneath
+            console.print(lead[: len(lead.plain.rstrip())])
+        lead = Text(_INDENT)
+    rows = list(body.wrap(console, max(console.width - lead.cell_len, 1))) if console.is_terminal else [body]
     for number, row in enumerate(rows):
         row.rstrip()
         console.print(Text(" " * lead.cell_len) if number else lead, row, sep="")

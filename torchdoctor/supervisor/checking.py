@@ -9,6 +9,7 @@ from torchdoctor.records.evidence import Evidence, Sighting
 from torchdoctor.records.job import Job, Options, Target
 from torchdoctor.records.progress import Finished, Found, Gap, Resolved, Stage, Withdrawn
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
+from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
 
 Progress = Callable[[str], None]
@@ -18,7 +19,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
     """Evidence for each model, in the order asked for. A file that yields no model stands in for them."""
     seen: dict[Target, list[Sighting]] = {target: [] for target in targets}
     models: dict[Target, tuple[Target, ...]] = {}
-    claimed: set[Target] = set()
+    claims = Claims(targets)
     with Pool(options.jobs) as pool:
         for target in targets:
             try:
@@ -27,11 +28,11 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                 seen[target].append(Sighting(None, Gap(str(error), total=True)))
         for job, observation in pool.results():
             if isinstance(observation, Found):
-                models[job.target] = tuple(model for model in observation.targets if model not in claimed)
-                claimed.update(observation.targets)
-                for model in models[job.target]:
-                    seen[model] = []
-                    pool.submit(replace(job, task="examine", target=model, options=options.of(model)))
+                jobs = claims.jobs(job, observation.targets, "examine")
+                models[job.target] = tuple(examination.target for examination in jobs)
+                for examination in jobs:
+                    seen[examination.target] = []
+                    pool.submit(examination)
             elif isinstance(observation, Resolved):
                 for follower in _followers(replace(job, recipe=observation.recipe)):
                     pool.submit(follower)

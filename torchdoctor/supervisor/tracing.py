@@ -11,6 +11,7 @@ from torchdoctor.records.progress import Found, Gap, Given, Resolved, Stage
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
 from torchdoctor.supervisor.checking import Progress
+from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
 
 # Meta kernels import these. Once is enough, for all the traces that follow the first.
@@ -50,6 +51,7 @@ class Workers:
         """Each model, in the order asked for. A file that yields none stands in for them."""
         outcomes = {target: Outcome(Job("survey", target, options, options.devices[0])) for target in targets}
         models: dict[Target, list[Target]] = {}
+        claims = Claims(targets)
         for target, outcome in outcomes.items():
             if target.is_config:
                 outcome.job = replace(outcome.job, task="trace", libraries=_TRANSFORMERS)
@@ -60,10 +62,11 @@ class Workers:
                 outcome.reason = str(error)
         for job, observation in self._pool.results():
             if isinstance(observation, Found):
-                models[job.target] = [model for model in observation.targets if model not in outcomes]
-                for model in models[job.target]:
-                    outcomes[model] = Outcome(replace(job, task="resolve", target=model, options=options.of(model)))
-                    self._pool.submit(outcomes[model].job)
+                jobs = claims.jobs(job, observation.targets, "resolve")
+                models[job.target] = [resolution.target for resolution in jobs]
+                for resolution in jobs:
+                    outcomes[resolution.target] = Outcome(resolution)
+                    self._pool.submit(resolution)
             else:
                 self._note(outcomes[job.target], observation)
         return [outcomes[model] for target in targets for model in models.get(target, [target])]

@@ -25,8 +25,6 @@ def write(report: Report, stream: TextIO) -> None:
     ]
     run = {
         "tool": {"driver": {"name": "torchdoctor", "version": __version__, "rules": [_rule(name) for name in names]}},
-        # Code scanning closes the alerts that a later upload lacks, so each command keeps to a category of its own.
-        "automationDetails": {"id": f"torchdoctor/{report.command}/"},
         "invocations": [{"executionSuccessful": report.exit_status != 2, "toolExecutionNotifications": gaps}],
         "columnKind": "unicodeCodePoints",
         "results": [_result(finding, names.index(finding.rule), report) for finding in report.findings],
@@ -43,7 +41,6 @@ def _rule(name: str) -> dict[str, Any]:
     page = _doubled(rule.page)
     return {
         "id": name,
-        "name": name.title().replace("-", ""),
         "shortDescription": {"text": _doubled(rule.summary)},
         "fullDescription": {"text": _doubled(rule.why or rule.summary)[:MAX_DESCRIPTION]},
         "help": {"text": page, "markdown": page},

@@ -3,7 +3,7 @@
 import io
 from typing import TextIO
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -78,7 +78,7 @@ def _print_overview(report: Report, console: Console) -> None:
 
 def _print_target(target: TargetReport, report: Report, console: Console) -> None:
     name = f"./{target.name}" if target.name.lstrip().startswith("::") else target.name
-    console.print(text((name, "bold"), (f"  {shown(target.file)}", "dim")))
+    print_hanging(console, text(), text((name, "bold"), (f"  {shown(target.file)}", "dim")))
     rows = list(vitals.rows(target))
     if report.detail == "verbose" and target.tree:
         rows += [("" if number else "modules", row) for number, row in enumerate(_tree_rows(target.tree))]
@@ -150,9 +150,8 @@ def _underlined(at: Span, excerpt: Excerpt) -> tuple[int, int]:
 
 def _window(row: str, skip: int, room: int) -> str:
     if skip:
-        cut = Text(row)
-        cut.truncate(skip + 1)
-        row = "…" + row[len(cut.plain) :]
+        dropped = len(set_cell_size(row, skip + 1))  # with the whole of a wide character that the cut goes through
+        row = "…".ljust(cell_len(row[:dropped]) - skip) + row[dropped:]
     cut = Text(row)
     cut.truncate(room, overflow="ellipsis")
     return cut.plain
