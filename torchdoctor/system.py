@@ -28,8 +28,8 @@ def affordable_workers() -> int:
 
 def fork(work: Callable[[], None]) -> tuple[int, Callable[[], int]]:
     """Where `CAN_FORK`. `work` ends the child itself. Gives its pid, and a function that waits for its exit status."""
-    assert sys.platform == "linux"
-    if (pid := os.fork()) == 0:
+    pid = 0
+    if sys.platform == "linux" and (pid := os.fork()) == 0:
         work()
     return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 

@@ -7,6 +7,7 @@ import numpy
 import torch
 from device_cases import BOTH, DEVICE, Case, cpu, gpu
 from torch import nn
+from torch.nn import attention
 from torch.nn.utils import rnn
 
 RULES = {}
@@ -51,6 +52,11 @@ def after_dropout(layer, inplace):
 def under_autocast(function, *args, dtype=torch.float16):
     with torch.autocast(DEVICE, dtype=dtype):
         return function(*args)
+
+
+def attend_with(backend, dtype):
+    with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
+        return nn.functional.scaled_dot_product_attention(*gpu(3, 1, 2, 8, 16, dtype=dtype), dropout_p=0.1)
 
 
 def ctc(device):
@@ -284,6 +290,13 @@ rule(
         "torch.fft.rfft(gpu(6).half())",
         "under_autocast(F.binary_cross_entropy, gpu(2).sigmoid(), gpu(2).sigmoid())",
     ],
+    "unsupported",
+    CUDA,
+)
+rule(
+    "attention kernels",
+    ["on(attend_with('FLASH_ATTENTION', torch.float16))", "on(attend_with('EFFICIENT_ATTENTION', torch.float32))"],
+    ["attend_with('FLASH_ATTENTION', torch.float32)"],
     "unsupported",
     CUDA,
 )

@@ -71,6 +71,13 @@ def streams_and_events():
         torch.Event(device="cuda").record(stream)
 
 
+@case(devices=CUDA, on_hardware=False)
+def the_profiler_times_the_cpu():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        gpu(2).relu()
+    assert "aten::relu" in profile.key_averages().table(sort_by="cuda_time_total")
+
+
 @case(devices=CUDA)
 def properties_agree_with_each_other():
     properties = torch.cuda.get_device_properties(torch.cuda.current_device())

@@ -1,6 +1,7 @@
 """Devices through modules, autograd, optimizers and autocast."""
 
 import copy
+import gc
 
 import numpy
 import torch
@@ -47,6 +48,16 @@ def modules_move_with_their_gradients():
     on(weight.grad, *model.state_dict().values())
     on_cpu(*model.cpu().parameters(), weight.grad)
     on(nn.Linear(2, 2, device="meta").to_empty(device=DEVICE).weight, nn.LazyLinear(2).to(DEVICE)(gpu(1, 2)))
+
+
+@case()
+def a_tensor_keeps_its_device_when_garbage_held_its_storage():
+    x = gpu(2)
+    cycle = [x.untyped_storage()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    on(x)
 
 
 @case()
@@ -172,6 +183,22 @@ def transformers_train_and_predict():
     model(x, x, tgt_mask=model.generate_square_subsequent_mask(2, device=DEVICE)).sum().backward()
     with torch.inference_mode():
         on(model.eval()(x, x, src_key_padding_mask=gpu(3, 2) > 9))
+
+
+@case(devices=CUDA)
+def jagged_tensors():
+    rows, layer = [cpu(2, 3), cpu(1, 3)], nn.Linear(3, 2).cuda()
+    made_there = torch.nested.nested_tensor([row.cuda() for row in rows], layout=torch.jagged)
+    for jagged in made_there, torch.nested.nested_tensor(rows, layout=torch.jagged).cuda():
+        on(jagged, jagged.offsets(), layer(jagged).values())
+
+
+@case(devices=CUDA, on_hardware=False)
+def flex_attention():
+    from torch.nn.attention import flex_attention
+
+    mask = flex_attention.create_block_mask(lambda b, h, query, key: query >= key, None, None, 8, 8, device="cuda")
+    on(torch.compile(flex_attention.flex_attention)(*gpu(3, 1, 1, 8, 16), block_mask=mask))
 
 
 @case()

@@ -4,11 +4,12 @@ One that a version lacks fails in this file when it is used, so that the probe w
 """
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ import torch.utils._device
 import torch.utils._python_dispatch
 import torch.utils._pytree
 
-_C = torch._C
+_C, _Tensor = torch._C, torch.Tensor
 
 
 def _optional(path: str) -> Any:
@@ -33,13 +34,11 @@ StorageBase = _C.StorageBase
 OpOverload = torch._ops.OpOverload
 DispatchKey = _C.DispatchKey
 DispatchKeySet = _C.DispatchKeySet
-TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
 functions_off = _C.DisableTorchFunction
 functions_on = _C._EnableTorchFunction
 dispatch_off = _C._DisableTorchDispatch
 autocast_off = _C._DisableAutocast
-modes_removed = _optional("utils._python_dispatch._disable_current_modes")
 function_modes = torch.overrides._get_current_function_mode_stack
 no_torch_function = _C._disabled_torch_function_impl
 key_excluded = _optional("_C._ExcludeDispatchKeyGuard")
@@ -68,6 +67,17 @@ Loss = torch.nn.modules.loss._Loss
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NO_FORWARD = torch.nn.Module.forward
+
+
+class LightDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports dynamo
+
+
+# In 2.9, if only garbage names a storage, the collector wipes its attributes, though a tensor still holds it.
+COLLECTOR_WIPES_STORAGES = torch.__version__ < "2.13"
+hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 def has_forward(module_class: type) -> bool:
@@ -133,6 +143,8 @@ def run_composite(operator: Any, args: Any, kwargs: Any) -> Any:
 
 def storage_of(tensor: torch.Tensor) -> Any:
     """The object that stands for a tensor's memory. Call it with torch functions off."""
+    if type(tensor) is not _Tensor and (inner := wrapped_tensors(tensor)):
+        return storage_of(inner[0])
     try:
         return TensorBase.untyped_storage(tensor)
     except (NotImplementedError, RuntimeError):
@@ -142,6 +154,13 @@ def storage_of(tensor: torch.Tensor) -> Any:
             return tensor
         with dispatch_off():
             return storage_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
+
+
+def wrapped_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What a subclass such as a jagged or distributed tensor really holds: its values first."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return []
+    return [inner for name in tensor.__tensor_flatten__()[0] if isinstance(inner := getattr(tensor, name), _Tensor)]
 
 
 def sparse_indices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -203,13 +222,43 @@ def redispatch(function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
     return _without_override_check(function)(*args, **kwargs)
 
 
+class _Unchecked:
+    """`torch` and `torch.overrides`, for functions that spell the check out in full."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("has_torch_function"):
+            return lambda *_: False
+        return _Unchecked(torch.overrides) if name == "overrides" else getattr(self._module, name)
+
+
 @functools.cache
 def _without_override_check(function: Any) -> Any:
-    checks = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
-    scope = {**function.__globals__, **checks}
-    clone = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    code, names = function.__code__, function.__globals__
+    scope = {**names, **{name: lambda *_: False for name in names if name.startswith("has_torch_function")}}
+    if "overrides" in code.co_names:
+        scope["torch"] = _Unchecked(torch)
+    # `max_pool2d` and its like only choose between two functions, which make the check on their behalf.
+    closure = tuple(
+        types.CellType(_without_override_check(cell.cell_contents)) if name in ("if_true", "if_false") else cell
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+    )
+    clone = types.FunctionType(code, scope, None, function.__defaults__, closure)
     clone.__kwdefaults__ = function.__kwdefaults__
     return clone
+
+
+@contextlib.contextmanager
+def modes_removed() -> Iterator[None]:
+    """torch's own function for this imports sympy."""
+    modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_dispatch_stack(mode)
 
 
 def wrap_saved_tensor_hooks(wrap: Callable[[Any], Any]) -> None:

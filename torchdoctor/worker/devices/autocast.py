@@ -7,7 +7,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,23 +29,31 @@ class _Chosen(Exception):
 
 class _StandIn(torch.Tensor):
     __torch_function__ = compat.no_torch_function
-    passed_on: ClassVar[list[Any]] = []
 
     @staticmethod
     def __new__(cls: Any, dtype: torch.dtype, device: Any) -> Any:
         return compat.wrapper_tensor(cls, (1,), dtype=dtype, device=device)
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *args: Any) -> Any:
+        return NotImplemented
+
+
+class _Listening(compat.LightDispatchMode):
+    """Answers for the stand-ins: before it asks a subclass itself, torch imports DTensor and with it sympy."""
+
+    passed_on: list[Any]
+
+    def __torch_dispatch__(self, operator: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.aten.to.dtype:
-            return cls(args[1], args[0].device)
+            return _StandIn(args[1], args[0].device)
         if operator is torch.ops.aten._to_copy.default:
-            return cls(kwargs["dtype"], args[0].device)
-        cls.passed_on = [*args, *(kwargs or {}).values()]
+            return _StandIn(kwargs["dtype"], args[0].device)
+        self.passed_on = [*args, *(kwargs or {}).values()]
         if operator.namespace == "aten" or [str(r.type) for r in compat.schema(operator).returns] != ["Tensor"]:
             raise _Chosen
-        first = tensors_in(cls.passed_on)[0]
-        return cls(first.dtype, first.device)
+        first = tensors_in(self.passed_on)[0]
+        return _StandIn(first.dtype, first.device)
 
 
 # As `autocast_mode.cpp` does, a weight is cast once until the outermost autocast ends. Each entry holds its weight.
@@ -156,11 +164,11 @@ class _Kernel(_HostKernel):
 
     def _ask(self, args: Any, kwargs: Any, dtype_given: bool) -> _Plan:
         tensors, result = tensors_in((*args, *kwargs.values())), None
-        with compat.modes_removed(), torch.inference_mode():
+        with _Listening() as listening, torch.inference_mode():
             args, kwargs = compat.tree_map(
                 lambda v: _StandIn(v.dtype, device_of(v)) if isinstance(v, torch.Tensor) else v, (args, kwargs)
             )
-            _StandIn.passed_on = [*args, *kwargs.values()]
+            listening.passed_on = [*args, *kwargs.values()]
             try:
                 result = self._real.call_boxed(self._keys, *args, **kwargs).dtype
             except _Chosen:
@@ -170,9 +178,9 @@ class _Kernel(_HostKernel):
                     raise
                 widened = [torch.float32 if tensor.is_floating_point() else tensor.dtype for tensor in tensors]
                 return _Plan(widened, str(error).partition("\n")[0].rstrip("."))
-        dtypes = [tensor.dtype for tensor in tensors_in(_StandIn.passed_on)]
+        dtypes = [tensor.dtype for tensor in tensors_in(listening.passed_on)]
         # "Compute in this dtype" is the same as casting the input to it.
-        computed_in = [value for value in _StandIn.passed_on if isinstance(value, torch.dtype) and not dtype_given][:1]
+        computed_in = [value for value in listening.passed_on if isinstance(value, torch.dtype) and not dtype_given][:1]
         return _Plan([*computed_in, *dtypes[len(computed_in) :]], result=result)
 
 

@@ -267,6 +267,26 @@ def _tensor_split(real: Any, *args: Any, **kwargs: Any) -> Any:
     return moves.run(real, args, kwargs)
 
 
+@_register(_handlers, torch.nn.functional.scaled_dot_product_attention)
+def _attend(real: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`sdpa_kernel` may allow only kernels that the CPU lacks."""
+    backends, query = torch.backends.cuda, args[0] if args else kwargs["query"]
+    if backends.math_sdp_enabled() or not device_of(query).startswith("cuda"):
+        return moves.run(real, args, kwargs)
+    if (
+        query.dtype is torch.float32
+        and not torch.is_autocast_enabled("cuda")
+        and not backends.mem_efficient_sdp_enabled()
+    ):
+        detail = "the attention kernels that are allowed here take only float16 and bfloat16"
+        violations.refuse("unsupported", detail, "run it under autocast, or allow `EFFICIENT_ATTENTION` too")
+    backends.enable_math_sdp(True)
+    try:
+        return moves.run(real, args, kwargs)
+    finally:
+        backends.enable_math_sdp(False)
+
+
 @_register(_handlers, torch.ctc_loss)
 def _ctc_loss(real: Any, scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`native/LossCTC.cpp` moves its targets and lengths itself, which on the CPU we cannot see."""

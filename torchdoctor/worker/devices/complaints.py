@@ -24,6 +24,7 @@ _REFUSALS: tuple[tuple[str, RefusalKind, str], ...] = (
     (r"device type for generator", "unsupported", "make it with `torch.Generator(device)`"),
     (r"unsafe to autocast", "unsupported", "use `binary_cross_entropy_with_logits` on the raw scores"),
     (r"cuda\w*\" not implemented for|cuFFT only supports", "unsupported", "convert with `.float()` first"),
+    (r"No available kernel", "unsupported", "run it under autocast, or allow `EFFICIENT_ATTENTION` too"),
     (r"arguments from the 'CUDA' backend", "unsupported", "call it on `.cpu()` tensors"),
     (r"re-initialize CUDA in forked", "unsupported", "keep the data set on the CPU, or start workers with `spawn`"),
 )

@@ -25,6 +25,7 @@ _NEEDS_DRIVER = re.compile(
     r"(?:site|dist)-packages/(triton|cupy|pycuda|numba/cuda|pynvml|flash_attn|bitsandbytes|torch/cuda(?!/amp)|torch/mps"
     r"|torch/utils/cpp_extension)\b"
 )
+_EXPORTER = re.compile(r"-packages/torch/(export|onnx)/")
 _NO_DRIVER = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|not linked with support for|CUDA driver")
 _ONLY_THE_CPU_LACKS = re.compile(r"not (implemented|supported) on (the )?CPU|arguments from the 'CPU' backend")
 _DEMANDS_CUDA = re.compile(
@@ -61,6 +62,8 @@ def reason_for(error: BaseException) -> str | None:
     code, line = frames[-1][0].f_code, frames[-1][1]
     if isinstance(error, AttributeError) and code.co_filename == compat.__file__:
         return f"torch {torch.__version__} lacks `{error.name}`"
+    if any(_EXPORTER.search(frame.f_code.co_filename.replace(os.sep, "/")) for frame, _ in frames):
+        return "a model cannot be exported while it is watched"
     if machine.kind == "cuda" and not machine.simulated:
         return None
     text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""

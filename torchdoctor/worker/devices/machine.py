@@ -97,6 +97,9 @@ def place(tensor: torch.Tensor, tag: str) -> None:
     if (known := facts(tensor)).device == tag or tensor.is_meta:
         return
     place_storage(known, tag)
+    if type(tensor) is not torch.Tensor:
+        for inner in compat.wrapped_tensors(tensor):
+            place(inner, tag)
     if tensor.layout is not torch.strided:
         for indices in compat.sparse_indices(tensor):
             place_storage(facts(indices), tag)

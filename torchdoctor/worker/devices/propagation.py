@@ -9,7 +9,7 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.devices import halves, limits, placement, support, violations
 from torchdoctor.worker.devices.machine import ADRIFT, HOST, is_accelerator, machine, place, prevailing, release
 from torchdoctor.worker.devices.placement import Placed
-from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.events import Op, tensors_in
 from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import tracer
 
@@ -20,6 +20,7 @@ Kernel = Callable[[Op], Any]
 def install() -> None:
     beneath = tracer.kernel
     tracer.kernel = lambda op: _run(op, beneath)
+    tracer.opaque = _run_opaque
     ledger.on_free.append(release)
 
 
@@ -64,6 +65,13 @@ def _run_on_accelerator(op: Op, kernel: Kernel) -> Any:
     for check in support.checks_for(op.info.overload, machine.kind):
         check(op)
     return halves.compute(op, kernel)
+
+
+def _run_opaque(operator: Any, args: Any, kwargs: Any) -> Any:
+    device, result = prevailing(facts(tensor).device for tensor in tensors_in(args)), operator(*args, **kwargs)
+    for tensor in tensors_in((result,)) if is_accelerator(device) else ():
+        place(tensor, device)
+    return result
 
 
 def _run_lift(op: Op, kernel: Kernel) -> Any:

@@ -15,6 +15,7 @@ from torchdoctor.worker.devices import limits
 from torchdoctor.worker.devices.machine import HOST, Usage, machine
 
 _SEGMENT = 2 * MIB
+_MOST_GPUS = 16
 
 
 def install() -> None:
@@ -246,6 +247,8 @@ def _shim_cuda(available: bool) -> None:
         get_allocator_backend=_constant("native"),
         mem_get_info=_free_and_total,
         device_memory_used=_reserved,
+        list_gpu_processes=_constant("no processes are running"),
+        get_per_process_memory_fraction=_constant(1.0),
         memory_summary=_summary,
         memory_snapshot=lambda *args, **kwargs: [],
         CUDAGraph=_Graph,
@@ -253,8 +256,13 @@ def _shim_cuda(available: bool) -> None:
     )
     _replace(torch.cuda.nvtx, **_ignored("range_push range_pop range_start range_end mark"))
     _replace(torch.cuda.profiler, **_ignored("start stop"))
+    torch.cuda.default_generators = (torch.default_generator,) * _MOST_GPUS
     torch.Tensor.record_stream = _constant(None)
     compat.refuse_cudnn()
+    profile = torch.autograd.profiler.profile.__init__  # it would ask the driver to time every operator
+    torch.autograd.profiler.profile.__init__ = lambda *args, use_cuda=False, use_device=None, **kwargs: profile(
+        *args, **kwargs | {"use_cpu": True}
+    )
 
 
 def _shim_mps(available: bool) -> None:

@@ -28,7 +28,7 @@ class Ranks:
         self._all_done: Any = None
 
     def fork(self, count: int, work: Callable[[int], None]) -> list[Any]:
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context("fork")
         all_done = context.Barrier(count)
 
         def begin(rank: int) -> None:

@@ -56,6 +56,8 @@ class Ledger:
         self._live[number] = known, weakref.ref(storage, lambda _: self._free(number))
         if isinstance(storage, torch.UntypedStorage) and (device := compat.storage_device(storage)) != _META:
             self.resize(known, storage.nbytes())
+            if compat.COLLECTOR_WIPES_STORAGES:
+                compat.hide_from_collector(storage)
             if device != _CPU:
                 known.device = str(device)
         return known

@@ -69,6 +69,8 @@ class Tracer:
         self.afterwards: dict[Any, Callable[[Call, Any], None]] = {}  # Python functions whose result needs mending
         self.place: Callable[[Call], Any] = lambda call: call.function(*call.args, **call.kwargs)
         self.kernel: Callable[[Op], Any] = lambda op: op.run()
+        # Runs an operator that takes functions, such as flex attention. No observer sees inside it.
+        self.opaque: Callable[..., Any] = lambda operator, args, kwargs: operator(*args, **kwargs)
         self.on_thread_start: list[Callable[[], None]] = []
         self._observers: list[Observer] = []
         self.listeners: dict[str, list[Any]] = {event: [] for event in _EVENTS}
@@ -201,12 +203,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
             running.python_function = outer
 
 
-class _Ops(compat.TorchDispatchMode):
+class _Ops(compat.LightDispatchMode):
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator imports dynamo
 
     def __torch_dispatch__(self, operator: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -215,7 +213,7 @@ class _Ops(compat.TorchDispatchMode):
                 return NotImplemented  # let the subclass unwrap itself first
         with compat.functions_off():
             if not isinstance(operator, compat.OpOverload):
-                return operator(*args, **kwargs)
+                return tracer.opaque(operator, args, kwargs)
             info = info_of(operator)
             if info.is_composite:  # arrives whole only under `inference_mode`: open it up, as autograd would
                 with self:
@@ -241,6 +239,9 @@ class _Ops(compat.TorchDispatchMode):
             return result
 
 
+_MODES = _Calls(), _Ops()  # torch 2.9 frees a mode that only its stack holds, when `repr` sets the modes aside
+
+
 def install() -> None:
     """For the life of the process."""
     layers.install(lambda: bool(tracer.running.modules), lambda module: tracer.tell("built", module))
@@ -255,8 +256,8 @@ def install() -> None:
             bootstrap(thread)
 
     threading.Thread._bootstrap_inner = bootstrap_watched  # type: ignore[attr-defined]
-    _Calls().__enter__()
-    _Ops().__enter__()
+    for mode in _MODES:
+        mode.__enter__()
 
 
 def _watch_modules() -> None:
