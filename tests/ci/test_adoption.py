@@ -13,9 +13,9 @@ from projects import MODEL, diagnose, evidence, rendered, rules_and_lines, write
 from torchdoctor import config
 from torchdoctor.diagnosis import baseline
 from torchdoctor.diagnosis.policy import Policy
-from torchdoctor.records.common import UsageError
+from torchdoctor.records.allocations import AllocationLog, Block, Traced
+from torchdoctor.records.common import Operation, UsageError
 from torchdoctor.records.job import Options
-from torchdoctor.records.memory import StepPeak
 from torchdoctor.records.progress import Gap
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -159,9 +159,17 @@ def test_only_the_same_gap_is_excused():
     assert judged(evidence("model.py", Gap("it needs `timm`, which is not installed"))).exit_status == 2
 
 
+def peaking_at(size):
+    """With a library's workspace, which is the same for every model and must not dilute its growth."""
+    blocks = Block(size, "parameters", 0, 0), Block(10**7, "temporaries", 0, 0, scratch=True)
+    return evidence(
+        "model.py", Traced("cuda", AllocationLog(blocks, (1, 2), (Operation("linear", None),)), 1, size, 0, ())
+    )
+
+
 def test_growth_fails_only_past_the_limit():
     write("model.py", MENDED)
-    before, at_limit, past = (evidence("model.py", StepPeak(size, None)) for size in (1000, 1100, 1101))
+    before, at_limit, past = (peaking_at(size) for size in (1000, 1100, 1101))
     with pytest.raises(UsageError, match="there is no baseline"):
         judged(before, max_growth="10%")
     judged(before, update=True)
@@ -222,7 +230,7 @@ def test_a_file_that_cannot_be_read_is_refused_and_never_replaced(content, compl
 def test_a_baseline_with_any_one_field_damaged_is_used_or_refused(data):
     write("model.py", MODEL)
     Path(baseline.NAME).unlink(missing_ok=True)
-    seen = evidence("model.py", StepPeak(1000, None))
+    seen = peaking_at(1000)
     judged(seen, update=True)
     document = stored()
     entry = document["targets"][0]

@@ -45,11 +45,6 @@ for _ in range(3):
     model(torch.randn(4, 8)).square().mean().backward()
     optimizer.step()
 """
-NO_FETCHING = """\
-<Properties><Properties Key="SARIF2006.UrisShouldBeReachable.Options">
-<Property Key="RuleEnabled" Value="Disabled" Type="Driver.RuleEnabledState"/>
-</Properties></Properties>
-"""
 
 
 def shell(*words, status=0, **keywords):
@@ -150,17 +145,22 @@ def test_sarif_validator(hostile, project):
 
     def complaints(text, kind):
         write("report.sarif", text)
-        arguments = "--config", "offline.xml", "--rule-kind", kind, "--log", "ForceOverwrite", "--output", "out.sarif"
+        arguments = "--config", "rules.xml", "--rule-kind", kind, "--log", "ForceOverwrite", "--output", "out.sarif"
         subprocess.run(["sarif-multitool", "validate", "report.sarif", *arguments], capture_output=True)
         (run,) = json.loads(Path("out.sarif").read_text(encoding="utf-8-sig"))["runs"]
         assert run["invocations"][0]["executionSuccessful"]
         return {result["ruleId"] for result in run.get("results", [])}
 
-    write("offline.xml", NO_FETCHING)
-    assert complaints(hostile.text["sarif"], "Sarif") <= {"SARIF2005"}  # it would like a home page for the tool
-    assert complaints(hostile.text["sarif"], "Gh") == set()
-    assert complaints(hostile.text["sarif"].replace('"startLine": 12', '"startLine": 0'), "Sarif") - {"SARIF2005"}
-    assert complaints(hostile.text["sarif"].replace('"work/', '"ftp://localhost/'), "Gh")
+    shell("sarif-multitool", "export-validation-config", "rules.xml")
+    rules = Path("rules.xml").read_text(encoding="utf-8-sig")
+    for name, state in (r"GH\d", "Error"), ("SARIF2006", "Disabled"):  # the second would fetch each address
+        rules = re.sub(rf'(Key="{name}.*\s*<Property Key="RuleEnabled" Value=")Default', rf"\1{state}", rules)
+    write("rules.xml", rules)
+    sarif = hostile.text["sarif"]
+    assert complaints(sarif, "Sarif") <= {"SARIF2005"}  # it would like a home page for the tool
+    assert complaints(sarif, "Ghas") == set()
+    assert complaints(sarif.replace('"startLine": 12', '"startLine": 0'), "Sarif") - {"SARIF2005"}
+    assert "GH1003" in complaints(sarif.replace('"region"', '"properties"'), "Ghas")
 
 
 @pytest.mark.slow

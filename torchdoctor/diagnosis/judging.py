@@ -67,29 +67,28 @@ def conclude(command: str, cases: Sequence[Case], policy: Policy) -> Report:
 
 
 def _footprint(target: TargetReport) -> Footprint | None:
-    if target.peak_bytes is None:
-        return None
-    modules = tuple((share.path, share.size) for share in target.memory.modules) if target.memory else ()
     given = tuple(value for given in target.given for value in given.values if given.what == "input")
-    return Footprint(target.peak_bytes, modules, given)
+    if target.course:  # as watched, since a script is traced only when there is a budget
+        return Footprint(target.course.peak, (), given) if target.course.peak else None
+    if not (memory := target.memory):
+        return None
+    return Footprint(memory.tensors, tuple((share.path, share.size) for share in memory.tensor_modules), given)
 
 
 def _compare(case: Case, entry: Entry, policy: Policy) -> None:
-    before, now = entry.footprint, _footprint(case.target)
-    target = replace(
-        case.target,
-        gap_in_baseline=entry.excuses(case.target.reason),
-        baseline_peak_bytes=before.peak if before else None,
-    )
-    if policy.max_growth is not None and not (now and before):
-        why = "the baseline has no peak for it (--update-baseline records one)" if now else "its peak is unknown"
-        target = replace(target, remarks=(*target.remarks, f"its growth was not checked: {why}"))
-    case.target = target
-    if policy.max_growth is not None and now and before:
-        shares = target.memory.modules if target.memory else ()
+    target = case.target = replace(case.target, gap_in_baseline=entry.excuses(case.target.reason))
+    before, now = entry.footprint, _footprint(target)
+    if before and now:
+        shares = target.memory.tensor_modules if target.memory else ()
         built = tuple((share.path, share.built) for share in shares if share.built)
-        comparison = Comparison(before, now, policy.max_growth, built)
-        case.target = replace(target, outgrown=case.apply("memory-growth", [comparison], policy))
+        seen = (
+            [] if policy.max_growth is None else [Comparison(before, now, policy.max_growth, built, not target.course)]
+        )
+        growth = (now.peak - before.peak) / max(before.peak, 1)
+        case.target = replace(target, growth=growth, outgrown=case.apply("memory-growth", seen, policy))
+    elif policy.max_growth is not None:
+        why = "the baseline has no peak for it (--update-baseline records one)" if now else "its peak is unknown"
+        case.target = replace(target, remarks=(*target.remarks, f"its growth was not checked: {why}"))
 
 
 def _record(cases: Sequence[Case], known: Baseline, policy: Policy) -> Baseline:

@@ -1,7 +1,9 @@
 """Where the memory is at the peak, and how it moves through a step."""
 
 import bisect
+import itertools
 from collections import Counter
+from dataclasses import replace
 
 from torchdoctor.planning.replay import Replay
 from torchdoctor.records.allocations import AllocationLog, Block, Phase
@@ -25,7 +27,16 @@ def memory_of(log: AllocationLog, played: Replay, context: int) -> Memory:
     kinds["temporaries"] += allocated - kinds.total()  # the allocator rounds each request up
     breakdown = Breakdown(**kinds, allocator_slack=reserved - allocated, context=context)
     modules, lines = _modules(log, live), _lines(log, live)
-    return Memory(allocated, reserved, breakdown, modules, lines, _timeline(log, played, peak), request_at(log, peak))
+    memory = Memory(allocated, reserved, breakdown, modules, lines, _timeline(log, played, peak), request_at(log, peak))
+    return _with_tensors(memory, log)
+
+
+def _with_tensors(memory: Memory, log: AllocationLog) -> Memory:
+    sizes = [0, *(0 if block.scratch else block.size for block in log.blocks)]
+    held = list(itertools.accumulate(sizes[event] if event > 0 else -sizes[-event] for event in log.events))
+    most = max(held)
+    live = [block for block in _live_after(log, held.index(most)) if not block.scratch]
+    return replace(memory, tensors=most, tensor_modules=_modules(log, live))
 
 
 def request_at(log: AllocationLog, position: int) -> Request:

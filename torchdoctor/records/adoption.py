@@ -7,7 +7,7 @@ from torchdoctor.records.common import Observation, Span
 
 @dataclass(frozen=True)
 class Footprint:
-    """The peak of a training step, and each module's share of it."""
+    """The most that tensors hold in a training step, and each module's share of it."""
 
     peak: int
     modules: tuple[tuple[str, int], ...]
@@ -20,6 +20,7 @@ class Comparison(Observation):
     now: Footprint
     allowed: float  # 0.1 for 10%
     built: tuple[tuple[str, Span], ...] = ()  # where each module is built now
+    simulated: bool = True
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Block(NamedTuple):
     asked: int  # the operation that asked for it, as an index
     owner: int  # the same, except for what belongs to a parameter: then the making of that parameter
     optional: bool = False  # a workspace that its kernel does without, if there is no room
+    scratch: bool = False  # a library's own, which no tensor stands for
 
 
 class Phase(NamedTuple):

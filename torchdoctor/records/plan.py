@@ -71,6 +71,9 @@ class Memory:
     timeline: tuple[Moment, ...] = ()  # through the step that holds the peak
     peak: Request | None = None
     device: str = "cuda"
+    # The most that tensors alone hold, and whose they are then. Workspaces would drown a small model in these.
+    tensors: int = 0
+    tensor_modules: tuple[ModuleShare, ...] = ()
 
     @property
     def needed(self) -> int:

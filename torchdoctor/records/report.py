@@ -109,7 +109,7 @@ class TargetReport:
     at: Span | None = None
     tree: ModuleTree | None = None
     memory: "Memory | None" = None  # where the peak goes
-    baseline_peak_bytes: int | None = None
+    growth: float | None = None  # since the baseline: 0.1 for 10%
     outgrown: bool = False
     gap_in_baseline: bool = False
 

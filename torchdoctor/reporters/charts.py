@@ -40,9 +40,8 @@ def series(title: str, values: Sequence[float | None], spell: Callable[[float], 
         elif value is not None:
             pen = "M"
     broken = [index for index, value in enumerate(values) if value is not None and not math.isfinite(value)]
-    bands = "".join(
-        f"M{(index - 0.5) * width:.2f},0h{width * stride:.2f}V100h{-width * stride:.2f}Z" for index in broken[::stride]
-    )
+    edges = ((max((index - 0.5) * width, 0), min((index - 0.5 + stride) * width, 100)) for index in broken[::stride])
+    bands = "".join(f"M{left:.2f},0H{right:.2f}V100H{left:.2f}Z" for left, right in edges)
     first, last = spell(known[0]), spell(known[-1])
     summary = f"flat at {last}" if len(set(map(spell, known))) == 1 else f"{first} to {last}"
     if broken:

@@ -47,8 +47,8 @@ def memory_growth(evidence: Evidence) -> Iterator[Fault]:
     yield Fault(
         f"a training step of `{evidence.name}` needs {share} more memory than in the baseline",
         at=places[0][0] if places and not changed else None,
-        label=f"the peak went from {format_size(before.peak)} to {format_size(now.peak)}",
-        notes=(*notes, f"both peaks are simulated; --max-growth allows {seen.allowed * 100:g}%"),
+        label=f"the tensors' peak went from {format_size(before.peak)} to {format_size(now.peak)}",
+        notes=(*notes, f"{'both peaks are simulated; ' * seen.simulated}--max-growth allows {seen.allowed * 100:g}%"),
         related=tuple(Related(at, f"`{path}` is built here") for at, path in places),
         help="undo what grew, or accept the new size with --update-baseline",
         for_any_input=True,

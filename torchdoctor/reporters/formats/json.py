@@ -43,7 +43,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
         "parameters": parameters and parameters.count,
         "parameter_bytes": parameters and parameters.size,
         "peak_bytes": target.peak_bytes,
-        "baseline_peak_bytes": target.baseline_peak_bytes,
+        "growth": target.growth,
         "iterations": iterations
         and {"tensor_bytes": iterations.tensor_bytes, "process_bytes": iterations.process_bytes},
         "devices": [

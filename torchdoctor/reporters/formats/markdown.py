@@ -39,8 +39,8 @@ def write_plans(plans: PlanReport, stream: TextIO) -> None:
 def _row(target: TargetReport) -> Sequence[str]:
     devices = (f"{v.device}{' (simulated)' if v.simulated else ''} {v.outcome}" for v in target.verdicts)
     peak = format_size(target.peak_bytes) if target.peak_bytes is not None else ""
-    if target.peak_bytes is not None and target.baseline_peak_bytes:
-        peak += f" ({target.peak_bytes / target.baseline_peak_bytes - 1:+.1%})"
+    if target.growth is not None:
+        peak += f" (tensors {target.growth:+.1%})"
     if peak and any(given.source == "guess" for given in target.given):
         peak += ", with guessed sizes"
     return (

@@ -271,7 +271,9 @@ class Recorder(Observer):
             elif id(entry) in numbers:
                 events.append(-numbers[id(entry)])
             elif entry.size and (machine.kind == HOST or not self._is_on_host(entry)):
-                blocks.append(Block(entry.size, self._kind_of(entry), entry.asked, entry.owner, entry.optional))
+                is_scratch = entry.known is None and entry.kind == "temporaries"
+                kind = self._kind_of(entry)
+                blocks.append(Block(entry.size, kind, entry.asked, entry.owner, entry.optional, is_scratch))
                 numbers[id(entry)] = len(blocks)
                 events.append(len(blocks))
         kept_before.append(len(events))
