@@ -120,7 +120,11 @@ def _gather(
             last = data[-1:]
 
         try:
-            return planner.with_trace(running.gather(target, script, chosen, show, echo), script, show)
+            evidence = running.gather(target, script, chosen, show, echo)
+            try:
+                return planner.with_trace(evidence, script, show)
+            except KeyboardInterrupt:
+                raise running.Interrupted(evidence) from None
         finally:
             if last != b"\n":  # a progress bar that was stopped half way
                 print(file=sys.stderr)

@@ -88,7 +88,9 @@ class Unoptimised(Observation):
     excuse: str | None  # why it looks meant
 
 
-IdleReason = Literal["never-stepped", "no-backward", "cleared", "zero-rate", "frozen", "unreached", "rounded"]
+IdleReason = Literal[
+    "never-stepped", "no-backward", "cleared", "zero-rate", "frozen", "unreached", "rounded", "stale", "rebound"
+]
 
 
 @dataclass(frozen=True)

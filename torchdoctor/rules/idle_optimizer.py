@@ -2,8 +2,8 @@
 
 ## Why it matters
 The loop runs and prints a loss, and the model stays as it was built. The gradients may be cleared before the step,
-backward or `step()` may be missing, the learning rate may be zero, or every parameter frozen. A schedule that warms
-up from zero is not reported.
+backward or `step()` may be missing, the learning rate may be zero, every parameter frozen, or the update go to a
+copy. A schedule that warms up from zero is not reported.
 
 ## Example
     loss.backward()
@@ -31,6 +31,8 @@ _REASONS = {
     "zero-rate": ("its learning rate is 0", "check the rate, and any schedule that sets it"),
     "frozen": ("none of its parameters requires a gradient", "give it the parameters that are meant to learn"),
     "unreached": ("the loss reaches none of its parameters", "give it the parameters of the model that is run"),
+    "stale": ("a copy, made once, is what the loss uses", "create the tensor on its device, or copy it in every step"),
+    "rebound": ("makes a new tensor, and leaves the parameter alone", "update in place: `p -= ...` under `no_grad`"),
     "rounded": ("each update is too small for the weights' dtype", "raise the rate, or keep the weights in float32"),
 }
 
@@ -41,12 +43,15 @@ def idle_optimizer(evidence: Evidence) -> Iterator[Fault]:
         label, remedy = _REASONS[seen.reason]
         if seen.reason == "never-stepped":
             message = f"`{seen.kind}` never steps, in {count_of(seen.count, 'backward call')}"
+        elif seen.reason == "stale":
+            message = f"the steps of `{seen.kind}` never reach the loss"
+        elif seen.reason == "rebound":
+            message = "a hand-written update changes no weight"
         else:
             message = f"{count_of(seen.count, 'step')} of `{seen.kind}` changed no weight"
-        in_loop = {"never-stepped": seen.cause, "cleared": seen.cause, "no-backward": seen.stepped}
         yield Fault(
             message,
-            at=in_loop.get(seen.reason) or seen.built or seen.stepped,
+            at=seen.cause or (seen.stepped if seen.reason == "no-backward" else seen.built) or seen.stepped,
             label=label,
             related=(Related(seen.stepped, "it steps here"), Related(seen.built, "it is built here")),
             help=remedy,

@@ -17,7 +17,7 @@ from dataclasses import asdict
 
 from torchdoctor.planning import judgement
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.memory import StepPeak
+from torchdoctor.records.memory import Growth, StepPeak
 from torchdoctor.records.report import Family, Fault
 from torchdoctor.records.scenario import SCRIPT_STEPS
 from torchdoctor.records.units import format_size
@@ -32,7 +32,10 @@ def over_budget(evidence: Evidence) -> Iterator[Fault]:
     budget = evidence.options.budget
     if not budget or oversized(evidence):
         return
+    leaks = any(growth.steps and growth.bytes_per_step for growth in evidence.of(Growth))  # its own rule says when
     plan, counted = judgement.of_evidence(evidence), evidence.first(StepPeak)
+    if leaks and counted and counted.step > SCRIPT_STEPS:
+        return
     if plan and plan.memory and plan.runs_out:
         parts = (f"{name.replace('_', ' ')} {format_size(n)}" for name, n in asdict(plan.memory.breakdown).items() if n)
         yield Fault(

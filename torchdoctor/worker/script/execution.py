@@ -1,4 +1,4 @@
-"""Execute a script as Python would, for a bounded number of steps."""
+"""Execute a script as Python would, and end it at a step limit."""
 
 import builtins
 import contextlib
@@ -8,7 +8,7 @@ import runpy
 import sys
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +18,6 @@ from torchdoctor.records.progress import Finished
 from torchdoctor.source import reading
 from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import channel
-from torchdoctor.worker.script.updates import Update, Updates
 from torchdoctor.worker.tracing import sites
 
 
@@ -41,28 +40,6 @@ def execute(target: Target, arguments: Sequence[str]) -> None:
     except SystemExit as stop:
         if stop.code:
             raise
-
-
-def run_steps(
-    target: Target,
-    arguments: Sequence[str],
-    steps: int,
-    on_update: Callable[[Update], None],
-    on_end: Callable[[], None],
-) -> None:
-    """Call `on_update` after each change of the weights, and `on_end` once, unless the script raises.
-
-    As a step past the limit is about to change the weights, the job ends after `on_end`, and this does not return.
-    """
-
-    def stop_at_limit(update: Update) -> None:
-        if update.step > steps:
-            on_end()
-            end_job()
-
-    Updates(stop_at_limit, on_update).install()
-    execute(target, arguments)
-    on_end()
 
 
 def end_job() -> NoReturn:

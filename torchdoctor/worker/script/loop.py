@@ -78,17 +78,19 @@ class Watcher(Observer):
 
 
 def _shielded(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A watcher that fails must not fail the script, nor pass for one that saw nothing wrong."""
+    """An observer that fails must not fail the script, nor pass for one that saw nothing wrong."""
     is_generator = method.__name__ == "conclusions"
 
     @functools.wraps(method)
-    def call(watcher: Watcher, *details: Any) -> Any:
+    def call(watcher: Any, *details: Any) -> Any:
         try:
             return list(method(watcher, *details)) if is_generator else method(watcher, *details)
         except Exception as error:
             channel.debug(error)
-            channel.send(Gap(f"torchdoctor could not watch {type(watcher).__name__}: {failures.summary(error)}"))
-            watcher.loop.dismiss(watcher)
+            part = type(watcher).__name__.lower()
+            channel.send(Gap(f"torchdoctor could not finish watching the {part}: {failures.summary(error)}"))
+            if isinstance(watcher, Watcher):
+                watcher.loop.dismiss(watcher)
             return ()
 
     return call
@@ -155,6 +157,7 @@ class Loop(Observer):
     def built(self, module: nn.Module) -> None:
         self.models.built(module)
 
+    @_shielded
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.forward and any(running is self.forward.model for running in tracer.running.modules):
             return
@@ -169,12 +172,14 @@ class Loop(Observer):
             self.forward = Forward(module, args, kwargs, use)
             self.tell("forward_starting", self.forward)
 
+    @_shielded
     def left(self, module: nn.Module, output: Any) -> None:
         if (forward := self.forward) and module is forward.model:
             self.forward = None
             self.uses.returned(forward.use, (forward.args, forward.kwargs), output)
             self.tell("forward_done", forward, output)
 
+    @_shielded
     def calling(self, call: Call) -> None:
         if self.forward and is_loss(call):  # the model scores itself
             self.forward.use.scored = call.origin

@@ -23,6 +23,7 @@ from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.watchers.belongings import Belongings
 from torchdoctor.worker.script.watchers.broadcasts import Broadcasts
 from torchdoctor.worker.script.watchers.clearing import Clearing
+from torchdoctor.worker.script.watchers.copies import Copies
 from torchdoctor.worker.script.watchers.failed_backward import FailedBackward
 from torchdoctor.worker.script.watchers.leaks import Leaks
 from torchdoctor.worker.script.watchers.mixing import Samples
@@ -57,7 +58,7 @@ class Watch(Watcher):
 
     def install(self) -> None:
         loop, reach = self.loop, Reach(self.loop)
-        kinds = Numerics, FailedBackward, Clearing, Belongings, Leaks, Modes, Broadcasts, Moves
+        kinds = Numerics, FailedBackward, Clearing, Copies, Belongings, Leaks, Modes, Broadcasts, Moves
         samples, sizes = Samples(loop, self._loaders, self._sources), Sizes(loop, lambda: self._end("stopped"))
         watchers = [kind(loop) for kind in kinds]
         loop.install([self, sizes, self._sources, samples, *watchers, reach, Optimizers(loop, reach), self._vitals])

@@ -64,7 +64,7 @@ def is_users_object(value: Any) -> bool:
     if isinstance(value, type | types.ModuleType):
         return False
     methods = (method for method in vars(type(value)).values() if isinstance(method, types.FunctionType))
-    return hasattr(value, "__dataclass_fields__") or any(sites.is_users(m.__code__.co_filename) for m in methods)
+    return hasattr(type(value), "__dataclass_fields__") or any(sites.is_users(m.__code__.co_filename) for m in methods)
 
 
 def contents(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:

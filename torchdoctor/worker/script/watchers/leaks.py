@@ -175,7 +175,7 @@ def _with_graphs(value: Any) -> list[torch.Tensor]:
         elif isinstance(item, deque):  # a short window stops growing at once; a replay buffer does not
             pending += itertools.islice(reversed(item), 0 if (item.maxlen or 1e9) <= MAX_VISITS else MAX_ITEMS)
         elif not isinstance(item, nn.Module | str | int | float) and holdings.is_users_object(item):
-            pending += getattr(item, "__dict__", {}).values()
+            pending += vars(item).values() if type(item).__dictoffset__ else ()
     return found
 
 

@@ -35,7 +35,7 @@ class Numerics(Watcher):
         self._unconfirmed: NonFinite | NonFiniteInput | None = None  # the script may yet discard it
         self._aside: NonFinite | NonFiniteInput | None = None  # one that does harm without reaching a loss
         self._losses: list[float] = []
-        self._is_done = False
+        self._is_done = self._awaits_backward = False
         self._step = 1
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
@@ -76,6 +76,7 @@ class Numerics(Watcher):
                 return
 
     def forward_done(self, forward: Forward, output: Any) -> None:
+        self._awaits_backward = True
         if not (self._is_done or self._unconfirmed or self._bad_batch):
             results = (tensor for tensor in tensors_within(output) if facts(tensor).trouble)
             traced = (self._traced(tensor, f"the output of `{forward.use.name}`") for tensor in results)
@@ -85,13 +86,13 @@ class Numerics(Watcher):
 
     def calling(self, call: Call) -> None:
         """A script that tests its loss may stop before backward."""
-        if call.name in _TESTS and not (self._found or self._unconfirmed or self._is_done):
+        if call.name in _TESTS and self._awaits_backward and not (self._found or self._unconfirmed or self._is_done):
             loss = call.tensors()[0]
             if loss.requires_grad and loss.numel() == 1 and facts(loss).trouble:
                 self._unconfirmed = self._cause(loss, "the loss", call.origin.site)
 
     def backward_starting(self, backward: Backward) -> None:
-        loss = backward.roots[0]
+        loss, self._awaits_backward = backward.roots[0], False
         if self._found or not self.loop.values_are_sound or not is_readable(loss):
             return
         if worst_in(loss) and not self._is_scaling_overflow(loss):

@@ -191,18 +191,17 @@ class Optimizers(Watcher):
                 backward = sites.span_of(self._backward_at.most_common(1)[0][0])
                 yield IdleOptimizer(record.kind, "never-stepped", record.backwards, built, None, backward)
             elif self._is_idle(record) and not (record.reason == "unreached" and orphans):
-                yield IdleOptimizer(
-                    record.kind, record.reason, record.steps, built, stepped, sites.span_of(record.cause)
-                )
+                cause = sites.span_of(record.cause) if record.reason == "cleared" else None
+                yield IdleOptimizer(record.kind, record.reason, record.steps, built, stepped, cause)
 
     def _is_forgotten(self, record: _Record) -> bool:
-        """With other optimizers at work, one may be waiting for its phase: only the script's end tells."""
+        """With other optimizers at work, one may be waiting for its phase: that is given longer."""
         if record.steps or record.is_effective or record.backwards < MIN_BACKWARDS:
             return False
         mine = set(record.parameters)
         if any(other.steps and not mine.isdisjoint(other.parameters) for other in self._records.values()):
             return False
-        return self.loop.ended or (not self.loop.step and record.fresh_starts >= MIN_BACKWARDS)
+        return self.loop.ended or record.fresh_starts >= (WARM_UP_STEPS if self.loop.step else MIN_BACKWARDS)
 
     def _is_idle(self, record: _Record) -> bool:
         if record.is_effective or record.steps < MIN_STEPS or self._reach.is_cut(record.parameters):

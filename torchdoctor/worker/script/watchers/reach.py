@@ -29,6 +29,7 @@ _FIXED_ON_PURPOSE = re.compile(
     r"stop.?grad|perceptual|vgg|ref_model|reference",
     re.IGNORECASE,
 )
+_BACKBONE = re.compile("backbone|pretrained|extractor", re.IGNORECASE)
 
 
 def why_fixed(model: nn.Module, name: str, place: Span | None) -> str | None:
@@ -140,9 +141,9 @@ class Reach(Watcher):
             starved = _Starved(weight_of(model, name), f"{layers.path_of(model)}.{owner}", is_referenced, cut=cut)
             starved.used = place_of(self._flow.first_use(parameter))
             if cut and cut.kind in ("detach", "no_grad", "data") and learning:
-                starved.is_meant = bool(why_fixed(model, name, place_of(cut.origin))) or (
-                    cut.kind == "no_grad" and id(model) in learning and not cut.origin.in_forward
-                )
+                # Nobody puts `no_grad` round one part of a model that learns by accident.
+                is_backbone = cut.kind == "no_grad" or _BACKBONE.search(starved.weight.name)
+                starved.is_meant = bool(is_backbone or why_fixed(model, name, place_of(cut.origin)))
             self._starved[id(parameter)] = starved
 
     def _widest_idle(self, model: nn.Module, name: str) -> str:
