@@ -76,6 +76,8 @@ class Sweep:
             for sample in self.samples(operator, dtype, self.limit or 12):
                 outputs, faults = self.run(operator, sample), self.faults()
                 tried += any(given.numel() > 1 for given in inputs_of(sample))
+                if "ZeroDivisionError" in str(outputs if isinstance(outputs, Exception) else ""):
+                    continue  # of integers, where CUDA quietly gives rubbish
                 if faults or (isinstance(outputs, Exception) and not (supported and limits.reason_for(outputs))):
                     failures.append(str(faults or outputs)[:120])
         except Exception:  # its samples cannot be made in this dtype

@@ -7,7 +7,7 @@ from device_outcomes import run_script
 
 pytestmark = pytest.mark.xdist_group("op-sweep")
 AMOUNTS = ["2", pytest.param("all", marks=pytest.mark.slow)]
-# Without a GPU to ask, `op_db` assumes one that is too old for bfloat16 products.
+# Without a GPU to ask, `op_db` assumes one that is too old for bfloat16 products, or for a float16 FFT.
 NEEDS_AMPERE = {"addbmm", "baddbmm", "bmm", "matmul", "__rmatmul__", "nn.functional.bilinear"}
 # It lists no integers for these, whose samples copy their input or leave it as it is.
 NOT_LISTED_FOR_INTEGERS = ("dropout", "nn.functional.embedding", "masked.median")
@@ -49,7 +49,7 @@ def test_dtypes_are_those_of_cuda(amount):
 def _is_excused(name, dtype):
     if dtype == "torch.int64":
         return any(word in name for word in NOT_LISTED_FOR_INTEGERS)
-    return dtype == "torch.bfloat16" and name in NEEDS_AMPERE
+    return name in NEEDS_AMPERE if dtype == "torch.bfloat16" else name.startswith("fft.")
 
 
 @pytest.mark.parametrize("amount", AMOUNTS)

@@ -22,6 +22,8 @@ def results_follow_their_source():
     on(functional.one_hot(x.argmax()), torch.distributions.Normal(x, 1.0).rsample())
     on(functional.scaled_dot_product_attention(*gpu(3, 1, 2, 4), is_causal=True))
     on(torch.func.vmap(torch.func.grad(lambda row: (row * torch.ones(2, device=row.device)).sum()))(gpu(3, 2)))
+    on(*torch.meshgrid(x, x, indexing="ij"), x.unique(), *torch.unique_consecutive(x, return_counts=True))
+    on(functional.interpolate(gpu(1, 1, 2), scale_factor=2.0, mode="area"))
     on_cpu(torch.zeros_like(x, device="cpu"), torch.tensor([gpu(), gpu()]), torch.from_numpy(numpy.ones(2)))
     assert (x.is_cuda, x.is_mps, x.is_cpu, x.get_device()) == (DEVICE == "cuda", DEVICE == "mps", False, 0)
     assert f"device='{DEVICE}:0'" in repr(x)

@@ -238,8 +238,12 @@ class _Unchecked:
 def _without_override_check(function: Any) -> Any:
     code, names = function.__code__, function.__globals__
     scope = {**names, **{name: lambda *_: False for name in names if name.startswith("has_torch_function")}}
-    if "overrides" in code.co_names:
-        scope["torch"] = _Unchecked(torch)
+    for name in code.co_names:
+        value = names.get(name)
+        if value is torch.overrides or (value is torch and "overrides" in code.co_names):
+            scope[name] = _Unchecked(value)
+        elif name.startswith("_") and getattr(value, "__globals__", None) is names:
+            scope[name] = _without_override_check(value)  # `meshgrid` and `unique` leave the check to a helper
     # `max_pool2d` and its like only choose between two functions, which make the check on their behalf.
     closure = tuple(
         types.CellType(_without_override_check(cell.cell_contents)) if name in ("if_true", "if_false") else cell
