@@ -31,6 +31,7 @@ docs: $(READY)  ## Write docs/rules.md from the rules' docstrings
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[dev]"
+	$(BIN)/python -m compileall -q torchdoctor
 	touch $@
 
 include $(wildcard make/*.mk)

@@ -1,7 +1,8 @@
 """Small questions about syntax trees."""
 
 import ast
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Set
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
@@ -66,7 +67,8 @@ def bound_names(node: ast.AST) -> set[str]:
     return names
 
 
-def names_read_now(node: ast.AST) -> set[str]:
+@functools.lru_cache(maxsize=65536)
+def names_read_now(node: ast.AST) -> Set[str]:
     names = {n.id for n in run_now(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
     names |= {n.target.id for n in run_now(node) if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)}
     loops = [loop for n in run_now(node) if isinstance(n, _COMPREHENSIONS) for loop in n.generators]
@@ -74,7 +76,8 @@ def names_read_now(node: ast.AST) -> set[str]:
     return names - ({name for loop in loops for name in bound_names(loop.target)} - outside)
 
 
-def names_read_later(node: ast.AST) -> set[str]:
+@functools.lru_cache(maxsize=65536)
+def names_read_later(node: ast.AST) -> Set[str]:
     """The outer names that the functions defined here read when they are called."""
     names: set[str] = set()
     for function in run_now(node):
