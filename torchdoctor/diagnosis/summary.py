@@ -41,7 +41,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
 
 def attributed(givens: tuple[Given, ...], options: Options) -> tuple[Given, ...]:
     """A worker takes a preset for a flag."""
-    flagged = {"init": options.init is not None, "input": bool(options.inputs), "argv": True}
+    flagged = {"init": options.init is not None, "input": bool(options.inputs), "variables": True}
     return tuple(replace(g, source="settings") if g.source == "flag" and not flagged[g.what] else g for g in givens)
 
 

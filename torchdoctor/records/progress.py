@@ -24,7 +24,7 @@ Source = Literal["flag", "settings", "file", "defaults", "guess"]
 class Given(Observation):
     """The constructor's arguments or the inputs, and where they came from."""
 
-    what: Literal["init", "input", "argv"]
+    what: Literal["init", "input", "variables"]
     values: tuple[str, ...]
     source: Source
     at: Span | None = None

@@ -15,7 +15,7 @@ from torchdoctor.reporters.console import sparkline, text
 from torchdoctor.source import places
 
 Row = tuple[str, Text]
-_HEADINGS = {"init": "arguments", "input": "inputs", "argv": "argparse"}
+_HEADINGS = {"init": "arguments", "input": "inputs", "variables": "variables"}
 _OUTCOMES = {"passed": "green", "failed": "red", "incomplete": "yellow"}
 
 
@@ -44,7 +44,7 @@ def given_rows(givens: tuple[Given, ...]) -> Iterator[Row]:
 
 
 def _given(given: Given) -> Text:
-    if given.source == "guess" and given.what != "argv":
+    if given.source == "guess" and given.what != "variables":
         flags = " ".join(as_flag(given.what, value) for value in given.values)
         return text(("guessed: ", "yellow"), flags)
     source = {"guess": "guessed", "settings": "from pyproject.toml", "flag": f"from --{given.what}"}.get(

@@ -97,7 +97,7 @@ def _defaults(parser: argparse.ArgumentParser, args: Any = None, namespace: Any 
     parsed, rest = _parse(parser, args or [], namespace)
     vars(parsed).update(guesses)
     if numbers := tuple(f"{name}={value!r}" for name, value in guesses.items() if isinstance(value, int | float)):
-        channel.send(Given("argv", numbers, "guess"))
+        channel.send(Given("variables", numbers, "guess"))
     return parsed, rest
 
 

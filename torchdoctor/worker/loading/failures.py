@@ -1,6 +1,7 @@
 """Describe an exception from the user's code, and decide whether it is the model's doing or that of a guess."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
 
 MAX_TEXT = 400
 _PACKED_REMEDY = "apply the layer to the sequence's data: `packed = packed._replace(data=layer(packed.data))`"
+_DISTRIBUTED = os.path.join("torch", "distributed")
 _UNPACK = "unpack it first: recurrent and attention layers return two things"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _DISTRIBUTIONS = {"cv2": "opencv-python", "PIL": "pillow", "sklearn": "scikit-learn", "skimage": "scikit-image"}
@@ -62,9 +64,10 @@ def summary(error: BaseException) -> str:
 
 
 def is_of_the_machine(error: BaseException | None) -> bool:
-    """A missing package, file or network says nothing about the model."""
+    """A missing package, file, network or process group says nothing about the model."""
     while error:
-        if isinstance(error, (*_OF_THE_MACHINE, NetworkBlocked)) or limits.reason_for(error):
+        needs_peers = any(_DISTRIBUTED in frame.f_code.co_filename for frame in sites.frames_of(error)[:1])
+        if isinstance(error, (*_OF_THE_MACHINE, NetworkBlocked)) or needs_peers or limits.reason_for(error):
             return True
         error = error.__cause__
     return False

@@ -126,7 +126,8 @@ class Resolver:
 
     def _is_from_another_statement(self, error: BaseException) -> bool:
         session, own = self._builder.session, self._builder.candidate.statement
-        return any(failure is error and statement is not own for statement, failure in session.failures.items())
+        is_earlier = any(failure is error and statement is not own for statement, failure in session.failures.items())
+        return is_earlier or session.may_have_caused(error)
 
     def _find_inputs(self, model: nn.Module, init: str | None, given: tuple[Given, ...]) -> Subject | None:
         fits = subject.has_values(holdings.state_of(model))
@@ -175,7 +176,7 @@ class Resolver:
             self._attempts.append([Outcome(given[-1].values, trial)])
             return None
         self._report(given)
-        if failures.is_of_the_machine(cause) or cause is not trial.error:
+        if failures.is_of_the_machine(cause) or cause is not trial.error or self._is_from_another_statement(cause):
             raise Unchecked(f"forward could not run: {failures.summary(cause)}", model, cause)
         if given[-1].source == "flag" and not sites.raised_at(cause) and len(failed_modules(cause)) < 2:
             raise Unchecked(f"`--input` does not fit forward: {failures.summary(cause)}", model)
@@ -183,7 +184,7 @@ class Resolver:
 
     def _verdict(self) -> Exception:
         if not self._attempts:
-            errors = self._refused
+            errors = [error for error in self._refused if "@unknown" not in str(error)] or self._refused
             if all(map(failures.holds_for_any_arguments, errors)) and not self._is_from_another_statement(errors[0]):
                 return Broken(errors[0], "construction")
             if not failures.is_of_the_machine(errors[0]):
@@ -195,7 +196,7 @@ class Resolver:
         cause = self._builder.session.root_cause(nearest.trial.error)
         source: Source = "flag" if self._options.inputs else "guess"
         self._report((*self._givens[0], Given("input", nearest.specs, source)))
-        if certain and cause is nearest.trial.error:
+        if certain and cause is nearest.trial.error and not self._is_from_another_statement(cause):
             return Broken(cause, "forward", self._model)
         if not failures.is_of_the_machine(cause):
             self._suggest(self._givens[0], nearest.specs)

@@ -135,6 +135,9 @@ class Search:
         """Other kinds of value for the later parameters, those not yet accepted first."""
         accepted = {name for name, tensor in trial.inputs.tensors() if _number(tensor) in trial.consumed}
         later = sorted(range(1, len(guess)), key=lambda index: self._slots[index].name in accepted)
+        masks = [vocabulary.role_of(slot.name) == "mask" for slot in self._slots]
+        if sum(masks) > 1:  # too many to find one by one
+            yield tuple(None if is_mask else value for is_mask, value in zip(masks, guess, strict=True))
         columns = [[(i, value) for value in templates.companions(self._slots[i], guess[0])] for i in later]
         for index, value in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*columns))):
             yield (*guess[:index], value, *guess[index + 1 :])

@@ -2,8 +2,10 @@
 
 import _thread
 import ast
+import builtins
 import contextlib
 import random
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,13 +15,15 @@ import numpy
 import torch
 
 from torchdoctor.records.job import Target
+from torchdoctor.records.progress import Given
 from torchdoctor.source import effects, reading, syntax
 from torchdoctor.source.program import FIRST_ITEM, Program, Scope, Statement, in_order
 from torchdoctor.worker import channel
-from torchdoctor.worker.loading import environment, pretrained, siblings
+from torchdoctor.worker.loading import environment, pretrained, siblings, vocabulary
 from torchdoctor.worker.tracing import sites
 
 PATIENCE_SECONDS = 10
+_COUNTS = re.compile(r"^len\(|\.shape\[-?\d\]$|_space\.n$|(vocab_size|n_words|num_classes|num_features)$")
 
 
 def reseed(seed: int) -> None:
@@ -57,6 +61,7 @@ class Session:
     def evaluate(self, node: ast.expr, where: Statement | None = None) -> Any:
         scope = where.scope if where else self.program.top
         self.prepare(node, scope, where.position if where else None)
+        self._refuse_builtins(node, scope, where.position if where else self.program.end)
         return self.peek(node, scope)
 
     def peek(self, node: ast.expr, scope: Scope) -> Any:
@@ -78,6 +83,15 @@ class Session:
             error = self.failures[max(failed, key=lambda statement: error.name in statement.binds)]  # type: ignore[attr-defined]
         return error
 
+    def may_have_caused(self, error: BaseException) -> bool:
+        """Whether this could come of running only a part of the file."""
+        if isinstance(error, NameError) and error.name:
+            return "@" in error.name or any(
+                error.name in s.binds for s in self.program.statements if s.scope.function is None
+            )
+        unset = (s.node for s in self.failures if isinstance(s.node, ast.Assign | ast.AugAssign) and not s.binds)
+        return next(unset, None) is not None
+
     def skipped_endings(self) -> list[siblings.Skipped]:
         """Where Python itself would never have got past, had it run the file from the top."""
         last = max((s.position for s in self._attempted if s.scope is self.program.top), default=0)
@@ -92,15 +106,28 @@ class Session:
         return {name: value for outer in list(scope.chain())[::-1] for name, value in self._locals[outer].items()}
 
     def _run_all(self, statements: Iterable[Statement]) -> None:
-        for statement in in_order(statements):
-            if statement in self._attempted:
-                continue
+        fresh = [statement for statement in in_order(set(statements)) if statement not in self._attempted]
+        for statement in fresh:
             self._attempted.add(statement)
             try:
                 self._run(statement)
             except (Exception, SystemExit) as error:
                 channel.debug(error)
                 self.failures[statement] = error
+                self._stand_in(statement, _guessed_size(statement.node))
+        for statement in fresh:  # set in every branch of an `if`, none of which was taken
+            if statement.guards and statement.binds and statement.binds.isdisjoint(self._visible(statement.home)):
+                value = getattr(statement.node, "value", None)
+                self._stand_in(statement, value.value if isinstance(value, ast.Constant) else None)
+
+    def _stand_in(self, statement: Statement, size: object) -> None:
+        """Assign this instead of what cannot be had, such as the size of a vocabulary."""
+        if isinstance(size, int) and isinstance(statement.node, ast.Assign):
+            replacement = ast.copy_location(ast.Assign(statement.node.targets, ast.Constant(size)), statement.node)
+            with contextlib.suppress(Exception):
+                self._execute(ast.fix_missing_locations(replacement), statement)
+                self.failures.pop(statement, None)
+                channel.send(Given("variables", (f"{ast.unparse(statement.node.targets[0])}={size}",), "guess"))
 
     def _run(self, statement: Statement) -> None:
         for guard, outcome in statement.guards:
@@ -111,11 +138,31 @@ class Session:
                 return
         if statement.hazard:
             raise siblings.Skipped(self.file, statement.node, statement.hazard)
+        self._refuse_builtins(statement.node, statement.scope, statement.position)
+        self._execute(statement.node, statement)
+
+    def _refuse_builtins(self, node: ast.AST, scope: Scope, position: int) -> None:
+        """`input` is still defined after the statement that should have set it has failed."""
+        for name in filter(vars(builtins).__contains__, syntax.names_read_now(node)):
+            for writer in self.program.writers(name, scope, position)[-1:]:
+                if writer in self.failures:
+                    raise self.failures[writer]
+
+    def _execute(self, node: ast.stmt, statement: Statement) -> None:
         at_top = statement.home is self.program.top
         namespace = self._visible(statement.scope) if at_top else dict(self._visible(statement.scope))
-        siblings.execute(statement.node, self.file, namespace)
+        siblings.execute(node, self.file, namespace)
         if not at_top:
             self._locals[statement.home].update((name, namespace[name]) for name in statement.binds & namespace.keys())
+
+
+def _guessed_size(node: ast.stmt) -> object:
+    match node:
+        case ast.Assign(targets=[ast.Name() | ast.Attribute() as target], value=value) if _COUNTS.search(
+            ast.unparse(value)
+        ):
+            return vocabulary.number_for(syntax.last_name(target), vocabulary.SCALES[0])
+    return None
 
 
 def open_program(target: Target) -> Program:

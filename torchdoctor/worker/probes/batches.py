@@ -133,6 +133,8 @@ def _is_batch(model: nn.Module, inputs: Inputs, axis: int, base: list[torch.Tens
 def _is_deliberate(subject: Subject, origin: Origin | None, outputs: list[torch.Tensor], count: int) -> bool:
     if any(vocabulary.role_of(name) in ("adjacency", "edges") for name, _ in subject.inputs.tensors()):
         return True
+    if subject.recipe.guessed and not any(True for _ in subject.model.parameters()):
+        return True  # a loss or a bare formula, whose inputs need not be batches at all
     if origin is None or origin.site is None:
         return False
     if "softmax" in origin.name and subject.recipe.guessed and mentions.names_any(subject.files, r"gym(nasium)?|env"):
