@@ -114,6 +114,7 @@ def test_a_class_in_a_notebook_is_shown_with_its_cell(monkeypatch):
     exec(compile(FAULTY, name, "exec"), namespace)
     result = torchdoctor.check(namespace["Stack"], "f32[4,8]", device="cpu", select="gradient-cut")
     assert [(finding.file, finding.line) for finding in result.findings] == [("<ipython-input-7>", 14)]
+    monkeypatch.setattr("builtins.get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)  # Rich looks for it
     assert "14 |         x = self.stem(x).data" in repr(result)
 
 

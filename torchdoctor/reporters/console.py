@@ -4,7 +4,7 @@ import io
 import re
 import sys
 from collections.abc import Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -26,7 +26,9 @@ def console_for(stream: TextIO) -> Console:
         stream.reconfigure(errors="replace")  # a Windows pipe cannot encode every character
     # FORCE_COLOR is for what is printed, not for a report's file.
     forced = None if stream in (sys.stdout, sys.stderr) else False
-    return _Console(file=stream, force_terminal=forced, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "soft_wrap": True}
+    # In a notebook Rich would display each line itself, and leave the stream empty.
+    return _Console(file=stream, force_terminal=forced, force_jupyter=False, **plain)
 
 
 def printable(raw: str) -> str:
