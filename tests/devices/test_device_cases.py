@@ -2,7 +2,8 @@
 
 import pytest
 from device_cases import BOTH, cases_for
-from device_outcomes import outcomes_of
+from device_outcomes import ROOT, outcomes_of
+from placement_cases import RULES
 
 pytestmark = pytest.mark.xdist_group("device-cases")
 
@@ -15,3 +16,9 @@ def test_case(device, case):
     assert seen["faults"] == ([fault] if fault else [])
     # After a fault the operation runs anyway, so that one run finds them all.
     assert seen["outcome"] == ("raised" if fault == "gap" else "ran"), seen.get("error")
+
+
+def test_each_placement_rule_is_documented_and_is_tried_both_ways():
+    page = (ROOT / "docs" / "devices.md").read_text(encoding="utf-8")
+    for name, (accepted, refused) in RULES.items():
+        assert f"\n| {name} |" in page and accepted and refused, name

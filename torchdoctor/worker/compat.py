@@ -242,7 +242,7 @@ def _without_override_check(function: Any) -> Any:
         value = names.get(name)
         if value is torch.overrides or (value is torch and "overrides" in code.co_names):
             scope[name] = _Unchecked(value)
-        elif name.startswith("_") and getattr(value, "__globals__", None) is names:
+        elif name.startswith("_") and value is not function and getattr(value, "__globals__", None) is names:
             scope[name] = _without_override_check(value)  # `meshgrid` and `unique` leave the check to a helper
     # `max_pool2d` and its like only choose between two functions, which make the check on their behalf.
     closure = tuple(

@@ -44,9 +44,10 @@ def install(kind: str, simulate: bool, retarget: bool) -> None:
     if retarget and kind != HOST:
         autocast.retarget()
     if simulated or retarget:
-        legacy.install()
         transfers.install()
     if simulated or kind != "cuda":
         limits.install()
+        if simulated or retarget:
+            legacy.install()
     shims.install()
     eager.install()

@@ -109,7 +109,7 @@ def transform(real: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def check_transform_sizes(op: Op) -> None:
-    """`native/cuda/CuFFTPlanCache.h`."""
+    """cuFFT's own condition, as its error states it."""
     sizes = [op.args[0].shape[axis] for axis in op.args[1]]
     if op.info.name == "_fft_c2r":
         sizes[-1] = op.args[3]

@@ -73,6 +73,8 @@ def reason_for(error: BaseException) -> str | None:
         return f"it needs a real GPU: {text.partition('. ')[0].splitlines()[0]}"
     if failed_calls(error) and not any(type(call.function).__module__ == "torch._ops" for call in failed_calls(error)):
         return None
+    if isinstance(error, AttributeError | TypeError | NameError):
+        return None
     statement = linecache.getline(code.co_filename, line).strip()
     checked_in_python = statement.startswith(("assert", "raise"))
     if checked_in_python and machine.kind == "cuda" and sites.is_users(code.co_filename):

@@ -128,8 +128,7 @@ class _Runs:
         return Results(*({name: t for name, t in part.items() if t is not None} for part in (kept, gradients)))
 
     def _prepare(self, side: Side, nudge: bool) -> nn.Module:
-        self._subject.rebuild()
-        self._subject.move_to(side.device)
+        precision.rebuild_on(self._subject, side.device)
         model = self._subject.model.to(dtype=side.dtype).eval()
         for layer in model.modules():
             if isinstance(layer, compat.RNNBase):  # cuDNN has no backward in eval mode

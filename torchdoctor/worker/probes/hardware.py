@@ -36,8 +36,6 @@ def compare(subject: Subject, reference: Side, other: Side) -> None:
         channel.send(Gap(f"{other} could not be compared with {reference}: {failures.summary(error)}", minor=True))
     else:
         channel.send(found or Remark(f"outputs and gradients on {other} agree with those on {reference}"))
-    finally:
-        subject.device = other.device
 
 
 def memory_used() -> str:

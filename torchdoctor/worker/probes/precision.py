@@ -55,16 +55,16 @@ def _try(
 ) -> HalfNonFinite | HalfRefused | Gap | Remark | None:
     try:
         if not is_fresh:  # another probe has changed it, or it has kept tensors in the last dtype
-            _rebuild(subject)
+            rebuild_on(subject, machine.kind)
         if _is_finite(_step(subject, dtype)):
             return None
-        _rebuild(subject)
+        rebuild_on(subject, machine.kind)
         with tracer.watching(Lineage()) as lineage, tracer.watching(Finiteness(lineage)):
             results = _step(subject, dtype)
         born = next(filter(None, (finiteness.explain(tensor, name) for name, tensor in results)), None)
         if born is None:
             return None
-        _rebuild(subject)
+        rebuild_on(subject, machine.kind)
         with without_autocast():
             in_float32 = dict(_step(subject, dtype))
         is_new = all(worst_in(tensor) != born.value for name, tensor in in_float32.items() if name == born.reached)
@@ -77,10 +77,11 @@ def _try(
         return Gap(text) if asker == "user" else Remark(text)
 
 
-def _rebuild(subject: Subject) -> None:
+def rebuild_on(subject: Subject, device: str) -> None:
     with channel.held_back():
+        subject.device = "cpu"  # lazy layers run once as they are built, before the move
         subject.rebuild()
-        subject.move_to(subject.device)
+        subject.move_to(device)
 
 
 def _is_finite(results: Results) -> bool:
