@@ -22,7 +22,7 @@ STEPS = 100
 def run(
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="SCRIPT [-- ARGS]...", help="The training script, and after `--` its own arguments."),
+        typer.Argument(metavar="SCRIPT [-- ARGS]", help="The training script, and after `--` its own arguments."),
     ] = None,
     module: Annotated[
         str | None, typer.Option("--module", "-m", metavar="NAME", help="Run a module, as `python -m` does.")

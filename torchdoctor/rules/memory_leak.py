@@ -27,6 +27,7 @@ _HELP = {
     "total": "add `.item()` or `.detach()` of it, which leaves the graph behind",
     "buffer": "update it from a `.detach()`ed value, or under `torch.no_grad()`",
 }
+_FOR_GRAPHS = "store `.item()` or `.detach().cpu()` of it, which leaves the graph behind"
 
 
 @rule(Family.MEMORY)
@@ -51,6 +52,6 @@ def memory_leak(evidence: Evidence) -> Iterator[Fault]:
             label=f"{grows} after each step",
             notes=tuple(notes),
             related=(Related(first.emptied, "it is emptied here, if that gets called"),),
-            help=_HELP[first.kind],
+            help=_FOR_GRAPHS if first.kind == "collection" and first.steps else _HELP[first.kind],
             severity=Severity.WARNING if first.nodes_per_step and not first.emptied else Severity.NOTE,
         )

@@ -55,6 +55,8 @@ class _Account:
     def observations(self) -> Iterator[Observation]:
         yield self.course()
         yield from self.seen
+        if len(self.steps) > 1 and any(isinstance(seen, Gap) and "--timeout" in seen.reason for seen in self.seen):
+            yield Remark(f"--steps {len(self.steps) - 1} would end in time")
         for rank in sorted(self.standing):
             yield from (seen for seen in self.standing[rank] if not isinstance(seen, Course))
 

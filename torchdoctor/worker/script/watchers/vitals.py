@@ -88,7 +88,7 @@ class Vitals(Watcher):
 
     def course(self, ending: Literal["finished", "limit", "stopped"]) -> Course:
         loop = self.loop
-        checks = (use for use in loop.uses.all() if use.scored and not use.trains)
+        checks = (use for use in loop.uses.all() if (use.scored or not use.training) and not use.trains)
         return Course(
             ending,
             epochs=len(self._epoch_values) or self._loaders.epochs,
