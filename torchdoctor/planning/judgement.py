@@ -71,14 +71,16 @@ def _of_the_trace(traced: Traced) -> Iterator[Assumption]:
 
 
 def _growth(traced: Traced) -> Iterator[Assumption]:
-    """A loop that holds more after every step has no peak."""
+    """A loop that holds more after every step has no peak. Batches that only happen to get longer add no tensors."""
     log = traced.log
-    starts = [phase.start for before, phase in itertools.pairwise(log.phases) if before.name == "optimizer"]
+    starts = [phase.start for before, phase in itertools.pairwise(log.phases) if phase.step > before.step]
     if len(starts) <= GROWING_STEPS:
         return
-    held = replay.replay(log, "cpu").allocated
-    rises = [held[after - 1] - held[before - 1] for before, after in itertools.pairwise(starts[-GROWING_STEPS - 1 :])]
-    if min(rises) > max(MIB // 16, max(held) // 10_000):
+    held = [0, *replay.replay(log, "cpu").allocated]
+    steps = list(itertools.pairwise(starts[-GROWING_STEPS - 1 :]))
+    rises = [held[end] - held[start] for start, end in steps]
+    added = [sum((event > 0) - (event < 0) for event in log.events[start:end]) for start, end in steps]
+    if min(rises) > max(MIB // 16, max(held) // 10_000) and (min(added) > 0 or len(set(rises)) == 1):
         grows = f"memory grows by {format_size(min(rises))} with each step: `torchdoctor run` finds what holds it"
         yield Assumption(grows, "low", open_ended=True)
 

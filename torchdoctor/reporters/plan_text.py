@@ -23,7 +23,7 @@ TOP = 5
 PLOT_HEIGHT, PLOT_WIDTH, BAR_WIDTH, MAX_SOURCE = 6, 52, 20, 70
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _PHASE_COLOURS = {"setup": "white", "forward": "cyan", "backward": "magenta", "optimizer": "yellow"}
-_DURING = {"setup": "before the first forward", "optimizer": "in the optimizer's step"}
+_DURING = {"setup": "before the first forward", "optimizer": "in the update"}
 _PART_NAMES = {"context": "CUDA context"}
 
 
@@ -128,7 +128,7 @@ def _remedies(plan: Plan) -> Iterator[Row]:
         yield heading, text(f"{rank}. {format_size(remedy.needed):>10}  ", (remedy.title, "bold"), formula)
         yield from (("", text(" " * 15, (line, "green"))) for line in remedy.code.splitlines())
         yield "", text(" " * 15, (remedy.flags, "dim"))
-    if plan.fits is False and not plan.remedies:
+    if plan.fits is False and not plan.remedies and not plan.reason:
         yield "would fit", text(("none of the changes that were tried: it needs a smaller model or more memory", "red"))
     if plan.tried:
         yield "not enough", text(("; ".join(plan.tried), "dim"))

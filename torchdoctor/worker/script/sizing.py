@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -49,6 +50,8 @@ class ScriptTrace(Observer):
         self._updates.install()
         self._loaders.install()
         _skip_large_saves()
+        if torch.distributed.is_available():
+            parallel.act_as_first_rank(self._scenario.gpus, self._recorder, self._assumptions.append)
         if self._scenario.optimizer or self._scenario.accumulate > 1:
             _change_optimizers(self._scenario)
         with self._recorder.recording(), tracer.watching(self._doubts), tracer.watching(self):
@@ -88,7 +91,8 @@ class ScriptTrace(Observer):
             self._code = blocks.apply_checkpointing(model)
         if scenario.dtype or scenario.autocast:
             model.forward = functools.partial(_in_other_precision, model.forward, scenario)
-        if scenario.gpus > 1 and any(weight.requires_grad for weight in model.parameters()):
+        is_trained = any(weight.requires_grad for weight in model.parameters())
+        if scenario.gpus > 1 and is_trained and not torch.distributed.is_initialized():
             self._assumptions.append(parallel.replicate(model, self._recorder))
 
     def _updated(self, update: Update) -> None:
@@ -101,7 +105,8 @@ class ScriptTrace(Observer):
     def _failed(self, error: BaseException) -> None:
         reason = steps.reason_for(error)
         if not self._forwards and not self._updates.step:
-            self._refuse(f"the script stopped before its first forward: {reason}")
+            advice = "; for a torchrun script, give --gpus" if re.search("RANK|WORLD_SIZE", reason) else ""
+            self._refuse(f"the script stopped before its first forward: {reason}{advice}")
         if self._loaders.has_cut and self._updates.step >= STEPS:
             self._assumptions.append(Assumption(f"the trace ends after an epoch that was cut short: {reason}", "low"))
         else:

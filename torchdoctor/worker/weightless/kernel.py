@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -39,6 +40,9 @@ class Weightless:
         self.allowance = allowance
         tracer.kernel = self._run
         blanks.copy_by_size()
+        with warnings.catch_warnings():  # torch warns once of a read-only buffer: not in the user's code
+            warnings.simplefilter("ignore")
+            blanks.blank_storage(1)
 
     def note_read(self, tensor: torch.Tensor, origin: Origin | None) -> None:
         is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
