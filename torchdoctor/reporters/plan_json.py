@@ -45,7 +45,7 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "not_enough": plan.tried,
         "smallest_cards": [card.name for card in plan.cards],
         "host": host and {"needed_bytes": host.needed, "memory_bytes": host.available},
-        "confidence": plan.confidence,
+        "confidence": memory and plan.confidence,
         "assumptions": [assumption.text for assumption in plan.assumptions],
         **_details(memory),
     }

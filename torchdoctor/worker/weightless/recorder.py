@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -41,6 +42,7 @@ class Recorder(Observer):
     def __init__(self) -> None:
         self.models: list[nn.Module] = []
         self.step = 1
+        self._built: list[weakref.ref[nn.Module]] = []
         self._events: list[_Entry | None] = []  # an entry's first appearance allocates it, and its second frees it
         self._live: dict[int, _Entry] = {}
         self._phases = [Phase(0, 1, "setup")]
@@ -97,15 +99,27 @@ class Recorder(Observer):
         """Memory that is taken the first time that it is needed, and never given back."""
         if name not in self._kept:
             self._kept.add(name)
-            self._take(size, kind)
+            self._take(size, kind).owner = self._place(None)
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if tracer.running.modules or compat.in_backward() or next(module.parameters(), None) is None:
             return
         if not any(module is known or module in known.modules() for known in self.models):
             self.models = [*(known for known in self.models if known not in module.modules()), module]
-            layers.name_layers(module, "" if len(self.models) == 1 else type(module).__name__)
+            self._name(module)
         self._enter_phase("forward")
+
+    def built(self, module: nn.Module) -> None:
+        self._built.append(weakref.ref(module))
+
+    def _name(self, model: nn.Module) -> None:
+        """By its path in the whole, if it is a part that is called directly, as in Lightning's `training_step`."""
+        alive = [module for reference in self._built if (module := reference()) is not None]
+        parents = {id(child): module for module in alive for child in module.children()}
+        whole = model
+        while (parent := parents.pop(id(whole), None)) is not None:
+            whole = parent
+        layers.name_layers(whole, "" if self.models[0] in whole.modules() else type(whole).__name__)
 
     def calling(self, call: Call) -> None:
         self._overwritten = None
