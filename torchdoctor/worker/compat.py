@@ -80,6 +80,22 @@ COLLECTOR_WIPES_STORAGES = torch.__version__ < "2.13"
 hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
+def _overridable(real: Any) -> Any:
+    @functools.wraps(real)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        roots = tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
+        if torch.overrides.has_torch_function(roots):
+            return torch.overrides.handle_torch_function(backward, roots, tensors, *args, **kwargs)
+        return real(tensors, *args, **kwargs)
+
+    return backward
+
+
+# In 2.9 no mode sees this function. It is replaced before any of our modules takes a reference to it.
+if "has_torch_function" not in torch.autograd.backward.__code__.co_names:
+    torch.autograd.backward = _overridable(torch.autograd.backward)
+
+
 def has_forward(module_class: type) -> bool:
     return getattr(module_class, "forward", _NO_FORWARD) is not _NO_FORWARD
 
