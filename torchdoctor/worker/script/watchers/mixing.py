@@ -8,7 +8,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.batch import Mixing
+from torchdoctor.records.job import Recipe
 from torchdoctor.records.progress import Remark
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
@@ -162,7 +162,7 @@ def _experiment(model: nn.Module, inputs: Inputs) -> list[Mixing]:
                 smaller = subject.with_batch_of(inputs, count)
                 independence.outputs_for(twin, smaller)
                 inputs = smaller
-        batches.probe(cast(subject.Subject, SimpleNamespace(model=twin, inputs=inputs)))
+        batches.probe(_Copy(cast(Any, None), Recipe(), twin, inputs))
     found = [seen for seen in held if isinstance(seen, Mixing)]
     return [_weighed(seen) for seen in found if seen.evidence or not (seen.sequence_first and fence.saw_one_sequence)]
 
@@ -183,6 +183,12 @@ def _weighed(seen: Mixing) -> Mixing:
     """With no word on what axis 0 is, it may well be the nodes of a graph or the steps of one sequence."""
     is_slip = seen.evidence or seen.by_reshape or (seen.first and seen.first.name in _ALONG_AN_AXIS)
     return replace(seen, deliberate=seen.deliberate or not is_slip)
+
+
+class _Copy(subject.Subject):
+    """The script has built the model, so there is no builder to ask and nothing to guess."""
+
+    def __post_init__(self) -> None: ...
 
 
 class _Fence(Observer):

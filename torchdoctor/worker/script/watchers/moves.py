@@ -50,7 +50,7 @@ class Moves(Watcher):
         if has_moved and _is_discarded(site.span):
             channel.send(DroppedMove(call.origin.describe(), operand(tensor), _device(result)))
             # A mismatch is traced to the oldest call behind its stray, which is now this one.
-            facts(tensor).origin, facts(tensor).parent = call.origin, None
+            facts(tensor).made, facts(tensor).parent = call.origin, None
 
     def _placed(self, seen: Observation) -> Observation:
         """Where a data set was made is no help in finding the `.to()` that its batches lack."""
