@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# torchvision loads only beside the torch that it was built for, so the model libraries share an environment.
+LIBRARIES ?= .venv-libraries
 
 .PHONY: help demo test lint docs
 
@@ -32,6 +34,12 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[dev]"
 	$(BIN)/python -m compileall -q torchdoctor
+	touch $@
+
+$(LIBRARIES)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/pip install --quiet --editable ".[dev]" \
+		torch==2.14.1 torchvision==0.29.1 accelerate einops lightning timm transformers
 	touch $@
 
 include $(wildcard make/*.mk)

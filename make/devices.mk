@@ -17,8 +17,5 @@ compat: $(READY)  ## Run the suite on the oldest and the newest torch, and check
 sweep: $(READY)  ## Run every sample of PyTorch's op_db on simulated cuda and mps
 	$(BIN)/pytest -q -m slow tests/devices/test_op_sweep.py
 
-# torchvision on PyPI loads only beside PyPI's own build of torch.
-architectures:  ## Train sixteen architectures on simulated cuda and mps, and compare their losses with the CPU's
-	$(MAKE) .venv-$(NEWEST_TORCH)/.ready TORCH=$(NEWEST_TORCH) VENV=.venv-$(NEWEST_TORCH)
-	.venv-$(NEWEST_TORCH)/bin/pip install --quiet torch==$(NEWEST_TORCH) torchvision timm transformers
-	.venv-$(NEWEST_TORCH)/bin/pytest -q -m slow tests/devices/test_architectures.py
+architectures: $(LIBRARIES)/.ready  ## Train sixteen architectures on simulated cuda and mps, against the CPU's losses
+	$(LIBRARIES)/bin/pytest -q -m slow tests/devices/test_architectures.py

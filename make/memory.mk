@@ -1,17 +1,10 @@
-MODELS_TORCH := 2.14.1
-MODELS_BIN := .venv-$(MODELS_TORCH)/bin
+.PHONY: memory-accuracy memory-speed memory-hf
 
-.PHONY: memory-accuracy memory-speed memory-hf model-libraries
+memory-accuracy: $(LIBRARIES)/.ready  ## Compare memplan with 31 published CUDA measurements
+	$(LIBRARIES)/bin/python benchmarks/memory_accuracy.py
 
-memory-accuracy: model-libraries  ## Compare memplan with 31 published CUDA measurements
-	$(MODELS_BIN)/python benchmarks/memory_accuracy.py
+memory-speed: $(LIBRARIES)/.ready  ## Plan a Llama of 70 billion parameters, against torch's MemTracker
+	$(LIBRARIES)/bin/python benchmarks/memory_speed.py
 
-memory-speed: model-libraries  ## Plan a Llama of 70 billion parameters, against torch's MemTracker
-	$(MODELS_BIN)/python benchmarks/memory_speed.py
-
-memory-hf: model-libraries  ## Run memplan's tests that need transformers
-	$(MODELS_BIN)/pytest -q -m slow tests/memory
-
-model-libraries:
-	$(MAKE) .venv-$(MODELS_TORCH)/.ready TORCH=$(MODELS_TORCH) VENV=.venv-$(MODELS_TORCH)
-	$(MODELS_BIN)/pip install --quiet torch==$(MODELS_TORCH) torchvision timm transformers
+memory-hf: $(LIBRARIES)/.ready  ## Run memplan's tests that need transformers
+	$(LIBRARIES)/bin/pytest -q -m slow tests/memory

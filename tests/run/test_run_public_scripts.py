@@ -1,9 +1,10 @@
-"""Published training scripts, unmodified, on small made-up data. `make public-scripts` fetches them."""
+"""Published training scripts, unmodified, on small made-up data. The folder `CHECKOUTS` holds them."""
 
 import os
 import pickle
 import shutil
 import struct
+from pathlib import Path
 
 import numpy
 import pytest
@@ -29,7 +30,8 @@ SCRIPTS = [
 @pytest.fixture(scope="module")
 def checkouts(tmp_path_factory):
     root, random = tmp_path_factory.mktemp("public"), numpy.random.default_rng(0)
-    shutil.copytree(os.environ["PUBLIC_SCRIPTS"], root, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
+    for name in "examples", "nanoGPT":
+        shutil.copytree(Path(os.environ["CHECKOUTS"], name), root / name, ignore=shutil.ignore_patterns(".git"))
     digits, text, tokens = root / "examples/data/MNIST/raw", root / "examples/text", root / "nanoGPT/data/tiny"
     for folder in digits, text, tokens, root / "examples/vae/results":
         folder.mkdir(parents=True, exist_ok=True)
