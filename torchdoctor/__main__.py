@@ -1,5 +1,6 @@
 """The `torchdoctor` command."""
 
+import gc
 import sys
 
 _NEED_A_WORKER = {"check", "memplan", "init", "env", "run"}
@@ -11,8 +12,12 @@ def main() -> None:
         from torchdoctor.supervisor import launcher
 
         launcher.start_early()
-    from torchdoctor.cli import app
+    gc.disable()  # what the imports make is never garbage, and searching it costs a tenth of a quick command
+    from torchdoctor.cli import application
 
+    app = application(*sys.argv[1:2])
+    gc.freeze()
+    gc.enable()
     app(prog_name="torchdoctor")
 
 

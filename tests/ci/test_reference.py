@@ -6,7 +6,7 @@ import re
 import typer
 from command import ROOT
 
-from torchdoctor.cli import app
+from torchdoctor.cli import application
 from torchdoctor.config import pyproject
 from torchdoctor.reporters import FORMATS
 
@@ -15,7 +15,7 @@ NAMED = set(re.findall(r"`([\w-]+)`", PAGE))
 
 
 def test_every_command_and_option():
-    group = typer.main.get_command(app)
+    group = typer.main.get_command(application())
     parameters = [parameter for command in (group, *group.commands.values()) for parameter in command.params]
     options = {flag for p in parameters for flag in (*p.opts, *p.secondary_opts) if flag.startswith("-")}
     assert set(re.findall(r"`(--?[a-z][\w-]*)", PAGE)) == options | {"-h", "--help"}

@@ -1,21 +1,28 @@
 """Arguments in; a report and an exit status out. One file for each command."""
 
+import importlib
 from typing import Annotated
 
 import typer
 
 from torchdoctor import __version__
-from torchdoctor.cli import check, env, explain, init, memplan, run
 from torchdoctor.cli.terminal import plain_errors
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in check.check, run.run, memplan.memplan, init.init, explain.explain, env.env:
-    app.command()(plain_errors(command))
+_COMMANDS = ("check", "run", "memplan", "init", "explain", "env")
+
+
+def application(first_word: str = "") -> typer.Typer:
+    """With only the command that is asked for, if there is one: the others' options take long to set up."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_torchdoctor)
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        app.command()(plain_errors(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -24,7 +31,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _torchdoctor(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")

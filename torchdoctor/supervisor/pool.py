@@ -5,9 +5,10 @@ import pickle
 import shutil
 import signal
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torchdoctor import system
 from torchdoctor.records import wire
@@ -38,6 +39,7 @@ class _Running:
     pid: int | None = None
     stage: str = "starting"
     printed: int = 0  # how far its output has been read
+    unread: deque[Any] = field(default_factory=deque)
 
 
 class Pool:
@@ -79,6 +81,13 @@ class Pool:
             if self._running and (failure := self._launcher.failure()):
                 raise WorkerError(f"the worker could not start: {failure}")
 
+    def leftovers(self) -> Iterator[tuple[Job, Observation]]:
+        """What the jobs had sent, and `results` had not yet given, when it was interrupted."""
+        for running in self._running:
+            for record in *running.unread, *running.reader.receive():
+                if not isinstance(record, wire.Started | wire.Exited):
+                    yield running.job, record
+
     def _fill(self) -> None:
         while self._waiting and len(self._running) < self._width:
             target = min(self._waiting, key=self._order.__getitem__)
@@ -94,9 +103,10 @@ class Pool:
             self._launcher.launch(folder)
 
     def _attend(self, running: _Running) -> Iterator[Observation]:
-        records = running.reader.receive()
+        running.unread += running.reader.receive()
         yield from _output(running)  # after the records, so that all that was printed before the last one is there
-        for record in records:
+        while running.unread:
+            record = running.unread.popleft()
             if isinstance(record, wire.Started):
                 running.pid = record.pid
                 continue

@@ -83,10 +83,9 @@ def gather_each(jobs: Sequence[Job], width: int | None = None) -> list[Evidence]
 
 def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progress, echo: Echo) -> None:
     asked_as = {job: job for job in accounts}
-    with Pool(width) as pool:
-        for job in accounts:
-            pool.submit(job)
-        for job, observation in pool.results():
+
+    def take(results: Iterator[tuple[Job, Observation]]) -> None:
+        for job, observation in results:
             if isinstance(observation, Printed):
                 echo(observation.data)
             elif isinstance(observation, CutInDoubt) and job in asked_as:
@@ -98,6 +97,15 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
                 accounts[asked_as[job]].add(observation)
             if isinstance(observation, Stage):
                 progress(observation.name)
+
+    with Pool(width) as pool:
+        for job in accounts:
+            pool.submit(job)
+        try:
+            take(pool.results())
+        except KeyboardInterrupt:
+            take(pool.leftovers())
+            raise
 
 
 def _evidence(accounts: dict[Job, _Account]) -> Evidence:
