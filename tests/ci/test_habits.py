@@ -16,11 +16,12 @@ from rich.cells import cell_len
 from typer.testing import CliRunner
 
 from torchdoctor import __version__
-from torchdoctor.cli import app, terminal
+from torchdoctor.cli import application, terminal
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.progress import Gap
 from torchdoctor.reporters.formats import text
 
+app = application()
 COMMANDS = typer.main.get_command(app).commands
 COLOUR = re.compile(r"\x1b\[[\d;]*?3[0-7]m")
 

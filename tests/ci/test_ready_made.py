@@ -16,7 +16,7 @@ import yaml
 from command import ROOT
 from projects import write
 
-from torchdoctor.cli import app
+from torchdoctor.cli import application
 from torchdoctor.config import scaffold
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
@@ -95,7 +95,7 @@ def test_the_actions_inputs_reach_the_command_as_data(project):
 def test_the_gitlab_job_declares_the_files_that_it_writes():
     job = yaml.safe_load(GITLAB.read_text())["torchdoctor"]
     _, name, *words = shlex.split(job["script"][-1])
-    asked = typer.main.get_command(app).commands[name].make_context(name, words).params["reports"]
+    asked = typer.main.get_command(application()).commands[name].make_context(name, words).params["reports"]
     reports, (page,) = job["artifacts"]["reports"], job["artifacts"]["paths"]
     assert set(asked) == {f"gitlab={reports['codequality']}", f"junit={reports['junit']}", f"html={page}"}
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,12 +63,16 @@ class Ownership(Observer):
 
     def unregistered(self, model: nn.Module) -> Iterator[Unregistered]:
         owned = set(map(id, model.parameters()))
+        strays: list[Unregistered] = []
         with compat.functions_off():
             for holding in holdings.holdings(model):
                 if isinstance(holding.value, nn.Module):
-                    yield from self._stray_module(holding, owned)
+                    strays += self._stray_module(holding, owned)
                 elif facts(holding.value).number in self._read:
-                    yield from _stray_tensor(holding, owned)
+                    strays += _stray_tensor(holding, owned)
+        # Like layers in one list give equal observations, of which only one would be sent.
+        for stray, count in Counter(strays).items():
+            yield replace(stray, trainable=stray.trainable * count)
 
     def _stray_module(self, holding: holdings.Holding, owned: set[int]) -> Iterator[Unregistered]:
         module = holding.value
