@@ -151,3 +151,13 @@ def test_a_nan_stands_out_in_the_plot_and_keeps_the_json_valid():
     assert dict(course.rows(run))["loss"].plain == "▁█!! -3 to Inf"
     written = json.loads(json.dumps(course.fields(run), allow_nan=False))
     assert [step["loss"] for step in written["steps"]] == [-3, -1, "NaN", "Inf"]
+
+
+def test_a_notebook_has_the_names_that_ipython_defines(tmp_path):
+    cells = [
+        "!pip install torch\nimport torch\nget_ipython().run_line_magic('matplotlib', 'inline')",
+        "%%time\nmodel = torch.nn.Linear(4, 1)\nmodel(torch.ones(2, 4)).sum().backward()\ndisplay('shown')",
+    ]
+    (tmp_path / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": cell} for cell in cells]}))
+    result = torchdoctor("run", "a.ipynb", cwd=tmp_path)
+    assert (result.status, result.err) == (0, "shown\n"), result.out

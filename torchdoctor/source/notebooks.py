@@ -28,6 +28,15 @@ def is_notebook(file: str) -> bool:
     return file.endswith(SUFFIX)
 
 
+def predefined(file: str) -> dict[str, object]:
+    """The names that IPython gives every notebook. Its shell is a stand-in, on which any magic does nothing."""
+    if not is_notebook(file):
+        return {}
+    from unittest.mock import MagicMock
+
+    return {"display": lambda *values, **_: print(*values, sep="\n"), "get_ipython": MagicMock}
+
+
 def flatten(document: bytes) -> Notebook:
     try:
         cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(document)["cells"]]

@@ -1,11 +1,8 @@
 """What only a real GPU can run: Triton kernels, CUDA extensions and graphs. These leave a gap, never a finding."""
 
-import importlib.abc
-import importlib.machinery
 import linecache
 import os
 import re
-import sys
 import traceback
 import types
 from collections.abc import Callable
@@ -16,6 +13,7 @@ import torch
 from torchdoctor.records.progress import Gap
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.imports import when_imported
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import failed_calls
@@ -97,10 +95,8 @@ def run_extension(op: Op, kernel: Callable[[Op], Any]) -> Any:
 
 def install() -> None:
     """For a process with no real CUDA."""
-    sys.meta_path.insert(0, _PatchOnImport())
-    for name, patch in _PATCHES.items():
-        if name in sys.modules:
-            patch(sys.modules[name])
+    when_imported("triton.runtime.jit", _patch_triton)
+    when_imported("torch.utils.cpp_extension", _patch_extensions)
 
 
 def _patch_triton(module: Any) -> None:
@@ -136,20 +132,3 @@ def _patch_extensions(module: Any) -> None:
 
     inline = module.load_inline
     module.load, module.load_inline = unless_cuda(module.load), unless_cuda(inline)
-
-
-_PATCHES = {"triton.runtime.jit": _patch_triton, "torch.utils.cpp_extension": _patch_extensions}
-
-
-class _PatchOnImport(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
-        if spec:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: types.ModuleType) -> None:
-                execute(module)
-                _PATCHES[name](module)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec

@@ -16,7 +16,7 @@ import torch
 
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Given
-from torchdoctor.source import effects, reading, syntax
+from torchdoctor.source import effects, notebooks, reading, syntax
 from torchdoctor.source.program import FIRST_ITEM, Program, Scope, Statement, in_order
 from torchdoctor.worker import channel
 from torchdoctor.worker.loading import environment, pretrained, siblings, vocabulary
@@ -40,6 +40,7 @@ class Session:
     def __init__(self, target: Target, program: Program) -> None:
         self.file, self.program = target.file, program
         self.module = environment.fresh_module(target)
+        vars(self.module).update(notebooks.predefined(target.file))
         vars(self.module)[FIRST_ITEM] = lambda items: next(iter(items))
         self._locals: dict[Scope, dict[str, Any]] = defaultdict(dict, {program.top: vars(self.module)})
         self._attempted: set[Statement] = set()

@@ -75,9 +75,22 @@ def first_inputs(model: nn.Module, name: str) -> list[Any]:
         elif isinstance(layer, compat.RNNBase | nn.MultiheadAttention) or "attention" in type(layer).__name__.lower():
             likely.append(SEQUENCE)
     plain = list(dict.fromkeys([*likely, FLAT, SEQUENCE, IMAGE, TOKENS, IDS, VIDEO, SCALARS, _integers(STEPS, FRAMES)]))
+    if IMAGE in plain and (sides := _stated_sides(model)):
+        plain.insert(plain.index(IMAGE), _floats(3, *sides))
     plain.sort(key=lambda spec: bool(rank) and len(spec.shape) != rank)
     pyramid = [IMAGE, _floats(3, 16, 16), _floats(3, 8, 8)]
     return [*_bundles(model, name, plain[:3]), *plain, *((spec, spec) for spec in plain[:3]), pyramid]
+
+
+def _stated_sides(model: nn.Module) -> tuple[int, ...] | None:
+    """The size of image that the model, its config or one of its layers says that it was built for."""
+    for holder in getattr(model, "config", None), *model.modules():
+        for name in "img_size", "image_size":
+            size = getattr(holder, "__dict__", {}).get(name)
+            sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+            if len(sides) == 2 and all(type(side) is int and 0 < side <= 1024 for side in sides):
+                return sides
+    return None
 
 
 def _bundles(model: nn.Module, name: str, leads: list[TensorSpec]) -> list[Any]:

@@ -11,6 +11,7 @@ from torchdoctor.records.common import Weight
 from torchdoctor.records.gradient import DeadInitialisation, GraphCut, Idle, ZeroGradient
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel, compat
+from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.session import reseed
 from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.observers.flow import Cut, Flow
@@ -21,8 +22,9 @@ from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import tracer, unobserved
 
-SEEDS = 5
+SEEDS, MAX_RETRIES = 5, 4
 MIN_PART = 4  # rows; fewer may all be dead ReLU units
+NARROW = 8  # a layer of this few units may start with all of them dead
 _FROZEN_ON_PURPOSE = re.compile(
     r"teacher|target|\bema|_ema|momentum|frozen|freez|backbone|pretrained|stop.?grad|\bsg\b|\bfixed|probe|"
     r"straight.?through|no.grad(?!\()|key_enc|encoder_k|_old|old_|reference|ref_model|prior|rnd",
@@ -42,11 +44,11 @@ class _Experiment:
         self.has_graph = self.varies = False
         self._used: int | None = None
 
-    def step(self, seed: int) -> None:
+    def step(self, seed: int, inputs: Inputs | None = None) -> None:
         reseed(seed)
         since = compat.next_node_number()
         with tracer.watching(self.flow):
-            outputs = stepping.outputs_in(self._subject.forward())
+            outputs = stepping.outputs_in(self._subject.forward(inputs))
         results = [*outputs, *stepping.kept_results(self._model, since)]
         reached, cuts = self.flow.reach(results)
         self.varies |= self._used not in (None, reached)
@@ -120,9 +122,48 @@ def probe(subject: Subject) -> None:
             break
         if not experiment.starved() and next(experiment.dead_parts(), None) is None:
             break
+    _rule_out_chance(subject, experiment)
     _report(subject, experiment)
     if any(experiment.parameters[name].dim() > 1 for name in zeroed):
         _probe_initialisation(subject, set(experiment.parameters) - set(experiment.starved()), zeroed)
+
+
+def _rule_out_chance(subject: Subject, experiment: _Experiment) -> None:
+    """A gradient may be zero because of the weights that were drawn, or the size that was guessed."""
+
+    def zero() -> list[str]:
+        return [name for name in experiment.starved() if name in experiment.touched]
+
+    def try_with(inputs: Inputs) -> None:
+        try:
+            with channel.held_back():
+                experiment.step(0, inputs)
+        except Exception as error:
+            channel.debug(error)
+
+    # ReLU units that are dead for one sign of their weights are alive for the other. A dropped chunk stays dead.
+    narrow = [name for name in zero() if experiment.touched[name] and len(experiment.parameters[name]) <= NARROW]
+    for name in *narrow[:MAX_RETRIES], *[name for name, _ in experiment.dead_parts()][:MAX_RETRIES]:
+        layer = subject.model.get_submodule(name.rpartition(".")[0])
+        _negate(layer)
+        try_with(subject.inputs)
+        _negate(layer)
+    # A small image shrinks to one pixel, over which pooling and attention do nothing.
+    if zero() and subject.recipe.guessed and any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors()):
+        try_with(subject.inputs.changed(_with_sides_doubled))
+
+
+def _negate(layer: nn.Module) -> None:
+    with unobserved():
+        for parameter in layer.parameters(recurse=False):
+            if parameter.is_floating_point():
+                parameter.data.neg_()
+
+
+def _with_sides_doubled(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() < 4 or not tensor.is_floating_point():
+        return tensor
+    return tensor.new_empty((*tensor.shape[:-2], 2 * tensor.shape[-2], 2 * tensor.shape[-1])).uniform_()
 
 
 def _report(subject: Subject, experiment: _Experiment) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Finished
-from torchdoctor.source import reading
+from torchdoctor.source import notebooks, reading
 from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import channel
 from torchdoctor.worker.tracing import sites
@@ -25,7 +25,7 @@ def execute(target: Target, arguments: Sequence[str]) -> None:
     """`python FILE ARGS`, or `python -m MODULE ARGS`. It raises what the script raises, but for a successful exit."""
     sites.adopt(target.file)
     sys.modules["__main__"] = main = types.ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
+    vars(main).update(notebooks.predefined(target.file), __builtins__=builtins)
     _restore_warnings()
     try:
         if target.module:
