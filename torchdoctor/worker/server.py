@@ -51,7 +51,7 @@ def _warm_up() -> None:
 def _start(folder: str, workers: set[int]) -> None:
     writer = wire.Writer(folder)
     if system.CAN_FORK:
-        _import_once(_job_in(folder).libraries)
+        _import_libraries(_job_in(folder))
         pid, wait = system.fork(lambda: _work(folder))
     else:
         process = subprocess.Popen([*sys.orig_argv, os.path.basename(folder)], stdin=subprocess.DEVNULL)
@@ -69,8 +69,12 @@ def _start(folder: str, workers: set[int]) -> None:
 _imported: set[str] = set()
 
 
-def _import_once(statements: tuple[str, ...]) -> None:
-    for statement in statements:
+def _import_libraries(job: Job) -> None:
+    from torchdoctor.worker.guards import network
+
+    if not job.script.allow_network:
+        network.go_offline()
+    for statement in job.libraries:
         if statement not in _imported:
             _imported.add(statement)
             gc.disable()

@@ -30,11 +30,16 @@ def is_local(host: Any) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def block() -> None:
+def go_offline() -> None:
+    """Libraries read these variables once, as they are imported."""
     # A proxy on this machine would carry requests out, and the hub's client retries for minutes before giving up.
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
     os.environ.update(_OFFLINE)
+
+
+def block() -> None:
+    go_offline()
     _guard_commands()
 
     def guard_method(name: str) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import tempfile
 from typing import Any
 
 import torch
@@ -50,7 +51,9 @@ def _patch_configs(module: Any) -> None:
         if (config := _documented_config(str(name))) is None:
             raise OSError(f"the architecture of `{name}` is not on this machine: run `hf download {name} config.json`")
         channel.send(Remark(f"`{name}` was not downloaded: the defaults of `{type(config).__name__}` stand in for it"))
-        return config.to_dict(), kwargs
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            return read(kind, folder, **kwargs)
 
     module.PretrainedConfig.get_config_dict = classmethod(get_config_dict)
 

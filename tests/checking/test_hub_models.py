@@ -1,0 +1,46 @@
+"""`from_pretrained` with an empty cache. `make trainers` installs transformers."""
+
+import os
+
+import pytest
+from command import torchdoctor, write_files
+
+pytestmark = pytest.mark.slow
+CLASSIFIER = """
+from torch import nn
+from transformers import {loader}
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = {loader}.from_pretrained({name!r}, num_hidden_layers=1)
+        self.head = nn.Linear(self.body.config.hidden_size, 2)
+
+    def forward(self, input_ids, attention_mask):
+        return self.head(self.body(input_ids, attention_mask).pooler_output)
+"""
+
+
+def checked(folder, loader, name):
+    write_files(folder, {"model.py": CLASSIFIER.format(loader=loader, name=name)})
+    environment = {**os.environ, "HF_HOME": str(folder / "cache"), "HF_HUB_CACHE": str(folder / "cache")}
+    report = torchdoctor("check", "model.py", "--format", "json", cwd=folder, env=environment).json
+    assert report["findings"] == []
+    return report["targets"][0]
+
+
+@pytest.mark.parametrize("loader", ["AutoModel", "BertModel"])
+def test_the_checkpoint_that_the_defaults_describe(loader, tmp_path):
+    target = checked(tmp_path, loader, "bert-base-uncased")
+    assert (target["status"], target["parameters"]) == ("checked", 31_517_186), target["reason"]
+    assert any("the defaults of `BertConfig`" in note for note in target["notes"])
+
+
+def test_any_other_needs_its_config(tmp_path):
+    target = checked(tmp_path, "AutoModel", "bert-large-uncased")
+    assert target["status"] == "not_checked" and "hf download bert-large-uncased config.json" in target["reason"]
+
+
+def test_a_config_is_enough(tmp_path):
+    write_files(tmp_path, {"tiny/config.json": '{"model_type": "bert", "hidden_size": 24, "vocab_size": 50}'})
+    assert checked(tmp_path, "AutoModel", "tiny")["status"] == "checked"
