@@ -85,10 +85,6 @@ def _local() -> Card:
     return Card(f"{gpu.name}'s free memory", gpu.free, like.context, gpu.capability)
 
 
-def usable_memory(name: str) -> int:
-    return named(name).memory
-
-
 def of_size(memory: int, device: str) -> Card:
     """A card that is known only by its size gets the largest context of any that is no larger."""
     contexts = [card.context for card in CARDS if card.device == "cuda" and card.memory <= memory]

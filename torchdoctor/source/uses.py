@@ -14,6 +14,7 @@ class Uses:
     def __init__(self, name: str, tree: ast.AST, until_rebound: bool = False) -> None:
         self.called = self.called_bare = self.iterated = self.stored = self.optional = self.indexed = False
         self.length = 0
+        self.unpacked_into: list[str] = []
         self.compared_with: list[str] = []
         self.attributes: dict[str, None] = {}
         self.keys: dict[str, None] = {}
@@ -50,6 +51,7 @@ class Uses:
                 self.iterated = True
             case ast.Assign(targets=[ast.Tuple(elts=parts)]):
                 self.iterated, self.length = True, len(parts)
+                self.unpacked_into = [syntax.last_name(part) for part in parts]
             case ast.Assign(targets=[ast.Attribute()]):
                 self.stored = True
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]):

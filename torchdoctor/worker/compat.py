@@ -63,7 +63,6 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 Dropout = torch.nn.modules.dropout._DropoutNd
 Convolution = torch.nn.modules.conv._ConvNd
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
-Loss = torch.nn.modules.loss._Loss
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NO_FORWARD = torch.nn.Module.forward

@@ -10,8 +10,10 @@ from torch import nn
 
 from torchdoctor.records.job import Target
 from torchdoctor.records.numerics import Uninitialised
+from torchdoctor.records.progress import Remark
 from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
+from torchdoctor.worker import channel
 from torchdoctor.worker.loading import arguments
 from torchdoctor.worker.loading.discovery import Candidate, Discovery, unchained
 from torchdoctor.worker.loading.guessing import Passthrough
@@ -55,6 +57,7 @@ class Builder:
         model = self._as_written() if init is None else self._with(init)
         if not isinstance(model, nn.Module):
             raise NotAModel(f"`{self.candidate.name}` gives a {type(model).__name__}, not an nn.Module")
+        _step_in_place_of_forward(model)
         return model
 
     def known_arguments(self, init: str) -> dict[str, Any]:
@@ -118,6 +121,23 @@ class Builder:
         namespace = {**helpers, **vars(self.session.module), "arguments": lambda *args, **kwargs: (args, kwargs)}
         args, kwargs = eval(compile(ast.Expression(call), "<--init>", "eval"), namespace)
         return args, kwargs
+
+
+def _step_in_place_of_forward(model: Any) -> None:
+    """A Lightning module need not have a forward: the one that it inherits only raises."""
+    kind = type(model)
+    if not _is_lightnings(kind.forward) or not hasattr(kind, "training_step"):
+        return
+    if _is_lightnings(kind.training_step):
+        raise NotAModel(f"`{kind.__name__}` has neither `forward` nor `training_step`")
+    if not model.automatic_optimization or "optimizer_idx" in arguments.signature_of(kind.training_step).parameters:
+        raise NotAModel(f"`{kind.__name__}` has no `forward`, and its steps need a Trainer: use `torchdoctor run`")
+    kind.forward = kind.training_step
+    channel.send(Remark("it has no `forward`, so `training_step` was called, without a Trainer"))
+
+
+def _is_lightnings(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
 
 
 def _wants_a_device(callee: Any) -> bool:

@@ -81,11 +81,21 @@ class Guesses:
         for site in places:
             node = mentions.node_at(site.span)
             named = [syntax.last_name(inner) for inner in ast.walk(node)] if node else []
+            if "'NoneType' object is not callable" in str(error) and self._needs_optional(named):
+                return
             for name in filter(self._last.guessed.__contains__, named):
                 if (kind := _kind_wanted(error, self._last.guessed[name])) and (name, kind) not in lessons.tried:
                     lessons.tried.add((name, kind))
                     lessons.kinds[name] = kind
                     return
+
+    def _needs_optional(self, named: list[str]) -> bool:
+        """`shared=None` may be a layer that the model cannot do without."""
+        for name, parameter in arguments.signature_of(self._callee).parameters.items():
+            if parameter.default is None and name in named and name not in {*self._known, *self._lessons.kinds}:
+                self._lessons.kinds[name] = "callable"
+                return True
+        return False
 
 
 def _kind_wanted(error: BaseException, guess: str) -> Kind | None:
@@ -117,7 +127,9 @@ class _Guesser:
     def call(self, callee: Callable[..., Any], known: set[str]) -> str:
         namespace = vars(sys.modules.get(callee.__module__, sys))
         tree = arguments.source_tree(callee)
-        missing = [parameter for parameter in arguments.required(callee) if parameter.name not in known]
+        optional = (p for p in arguments.signature_of(callee).parameters.values() if p.default is None)
+        wanted = [*arguments.required(callee), *(p for p in optional if p.name in self._lessons.kinds)]
+        missing = [parameter for parameter in wanted if parameter.name not in known]
         return ", ".join(f"{p.name}={self._value(p.name, _annotation(p), tree, namespace)}" for p in missing)
 
     def _instance(self, kind: type, name: str) -> str:

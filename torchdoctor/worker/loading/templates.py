@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import itertools
+import keyword
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +16,7 @@ from torchdoctor.source import reading
 from torchdoctor.source.uses import Uses
 from torchdoctor.worker import compat
 from torchdoctor.worker.loading import arguments, repairs, vocabulary
-from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing import layers, sites
 
 # Distinct, so that a size in an error identifies its axis, and an accidental broadcast fails.
 BATCH, STEPS, FEATURES, SIDE, FRAMES = 3, 7, 16, 32, 8
@@ -35,11 +37,14 @@ _SHAPE_IN_WORDS = re.compile(r"[(\[]\s*((?:[\w*]+\s*[,x×]\s*)+[\w*]+)\s*[)\]]")
 
 
 def slots_of(model: nn.Module) -> list[inspect.Parameter]:
-    """The parameters of forward to fill: those required, else the first."""
-    if needed := arguments.required(model.forward):
-        return needed
+    """The parameters of forward to fill: those required, else the first. Then what it reads from its `**kwargs`."""
     parameters = list(arguments.signature_of(model.forward).parameters.values())
-    return [parameter for parameter in parameters[:1] if parameter.kind is not parameter.VAR_KEYWORD]
+    slots = arguments.required(model.forward) or [p for p in parameters[:1] if p.kind is not p.VAR_KEYWORD]
+    if parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD and sites.is_users(layers.file_of(model)):
+        keys = Uses(parameters[-1].name, arguments.source_tree(type(model).forward)).keys
+        names = (key for key in keys if key.isidentifier() and not keyword.iskeyword(key))
+        slots += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    return slots
 
 
 def documented_axes(model: nn.Module) -> list[str]:
@@ -102,7 +107,10 @@ def _bundles(model: nn.Module, name: str, leads: list[TensorSpec]) -> list[Any]:
         return [{first: lead, **{key: _member(key, lead) for key in others}} for lead in leads]
     if uses.attributes or not (uses.length or uses.indexed):
         return []
-    return [(lead,) * max(uses.length, 2) for lead in leads]
+    names = uses.unpacked_into[1:] or [""] * max(uses.length - 1, 1)
+    named = [(lead, *(_member(name, lead) for name in names)) for lead in leads]
+    alike = [(lead,) * (1 + len(names)) for lead in leads]
+    return list(dict.fromkeys(itertools.chain.from_iterable(zip(named, alike, strict=True))))
 
 
 def _member(key: str, lead: TensorSpec) -> Any:

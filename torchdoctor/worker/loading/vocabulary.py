@@ -73,6 +73,7 @@ _ROLES: list[tuple[str, Role]] = [
     (r".*mask.*|.*padding|is_pad.*", "mask"),
     (r"(.*_)?(len|lens|length|lengths|seqlens?)", "lengths"),
     (r"edge_index|edges", "edges"),
+    (r"(batch|dataloader|layer)_(idx|nb)", "number"),
     (r"adj.*|a|a_hat|laplacian", "adjacency"),
     (r"(.*_)?(labels?|targets?|gt|truth|true|class|classes)|y", "labels"),
     (r"t|time|times|timesteps?|time_steps?|sigma|noise_level", "time"),

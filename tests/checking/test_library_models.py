@@ -1,4 +1,4 @@
-"""`from_pretrained` with an empty cache. `make trainers` installs transformers."""
+"""`from_pretrained` with an empty cache, and Lightning modules with no forward. `make trainers` installs both."""
 
 import os
 
@@ -18,6 +18,41 @@ class Classifier(nn.Module):
 
     def forward(self, input_ids, attention_mask):
         return self.head(self.body(input_ids, attention_mask).pooler_output)
+"""
+STEPS_ONLY = """
+import lightning
+import torch
+from torch import nn
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(12, 4)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        self.log("loss", loss := nn.functional.cross_entropy(self.net(x), y))
+        return loss
+
+class Weighted(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.weights = nn.Linear(12, 4), torch.ones(4)
+
+    def training_step(self, batch):
+        x, y = batch
+        return nn.functional.cross_entropy(self.net(x), y, weight=self.weights)
+
+class Manual(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.automatic_optimization = nn.Linear(12, 4), False
+
+    def training_step(self, batch):
+        self.optimizers().step()
+
+class Stepless(lightning.LightningModule):
+    pass
 """
 
 
@@ -44,3 +79,12 @@ def test_any_other_needs_its_config(tmp_path):
 def test_a_config_is_enough(tmp_path):
     write_files(tmp_path, {"tiny/config.json": '{"model_type": "bert", "hidden_size": 24, "vocab_size": 50}'})
     assert checked(tmp_path, "AutoModel", "tiny")["status"] == "checked"
+
+
+def test_a_training_step_stands_in_for_forward(tmp_path):
+    write_files(tmp_path, {"model.py": STEPS_ONLY})
+    report = torchdoctor("check", "model.py", "--format", "json", cwd=tmp_path).json
+    statuses = {target["name"]: target["status"] for target in report["targets"]}
+    assert statuses == {"Plain": "checked", "Weighted": "checked", "Manual": "not_checked", "Stepless": "not_checked"}
+    assert "torchdoctor run" in report["targets"][2]["reason"]
+    assert [(found["rule"], found["line"]) for found in report["findings"]] == [("unregistered-tensor", 19)]
