@@ -56,8 +56,8 @@ class Stepless(lightning.LightningModule):
 """
 
 
-def checked(folder, loader, name):
-    write_files(folder, {"model.py": CLASSIFIER.format(loader=loader, name=name)})
+def checked(folder, loader, name, source=CLASSIFIER):
+    write_files(folder, {"model.py": source.format(loader=loader, name=name)})
     environment = {**os.environ, "HF_HOME": str(folder / "cache"), "HF_HUB_CACHE": str(folder / "cache")}
     report = torchdoctor("check", "model.py", "--format", "json", cwd=folder, env=environment).json
     assert report["findings"] == []
@@ -69,6 +69,11 @@ def test_the_checkpoint_that_the_defaults_describe(loader, tmp_path):
     target = checked(tmp_path, loader, "bert-base-uncased")
     assert (target["status"], target["parameters"]) == ("checked", 31_517_186), target["reason"]
     assert any("the defaults of `BertConfig`" in note for note in target["notes"])
+
+
+def test_a_checkpoint_is_guessed(tmp_path):
+    source = CLASSIFIER.replace("(self):", "(self, model_name):").replace("{name!r}", "model_name")
+    assert checked(tmp_path, "AutoModel", None, source)["status"] == "checked"
 
 
 def test_any_other_needs_its_config(tmp_path):

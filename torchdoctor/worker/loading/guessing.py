@@ -25,6 +25,7 @@ Kind = Literal["list", "number", "whole", "tensor", "text", "layer", "callable",
 _CONFIG = re.compile(r"(\w+_)?(config|cfg|conf|args|opts?|options|params|hparams|hps|hp|settings)")
 _SEQUENCE = re.compile(r".*(sizes|dims|widths|depths|_list|strides|mults|filters_per\w+)")
 _MODULE = re.compile(r"(\w+_)?(model|module|net|backbone|encoder|decoder|fn|layer|sublayer|base|head|embed)")
+_CHECKPOINT = re.compile(r"(\w+_)?((model|bert|pretrained|encoder)_(name|path|id|dir)\w*|name_or_path|checkpoint)")
 _LINEAR_PARTS = {"weight", "bias", "in_features", "out_features"}
 
 
@@ -120,7 +121,7 @@ def _kind_wanted(error: BaseException, guess: str) -> Kind | None:
 class _Guesser:
     def __init__(self, scale: Scale, file: str, stated: dict[str, Any], lessons: _Lessons) -> None:
         self._scale, self._stated, self._lessons = scale, stated, lessons
-        self._file_tree, self._depth = reading.tree_or_empty(file), 0
+        self._file, self._file_tree, self._depth = file, reading.tree_or_empty(file), 0
         self.guessed: dict[str, str] = {}
         self.own_settings = False  # a class of the file's stands in for a config
 
@@ -158,6 +159,8 @@ class _Guesser:
             return repr(self._stated[name])
         if lowered == "dtype":
             return "torch.float32"
+        if _CHECKPOINT.fullmatch(lowered) and mentions.names_any([self._file], "from_pretrained"):
+            return repr("bert-base-uncased")  # transformers knows its architecture without a download
         if uses.optional and not uses.called:
             return "None"
         if uses.compared_with:

@@ -30,7 +30,7 @@ SCALES = (
 VOCABULARY = 100
 _COUNT = r"(n|num|nb|no|number_of)_?"
 _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
-    (r".*(drop|pdrop).*|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
+    (r".*drop.*|dp(_.*)?|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
     (r".*(eps|epsilon)", lambda _: 1e-5),
     (r"lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
     (r".*(momentum|alpha|beta\d?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
