@@ -38,6 +38,9 @@ FILES = {
     "src/shop/models/relative.py": net("from ..sizes import WIDTH", "nn.Linear(WIDTH, 2)"),
     "experiments/rooted.py": net("from shop.sizes import WIDTH", "nn.Linear(WIDTH, 2)"),
     "experiments/needs_package.py": net("from shop.sizes import plot", "plot()"),
+    "tracker/run.log": "",
+    "shadowed.py": net("import tracker", "nn.Linear(tracker.config.width, 2)"),
+    "foreign.py": net("import tensorflow as tf\nmodel = tf.matmul(1, 2)"),
     "exits.py": net("import os\nos._exit(3)"),
     "writes.py": net(forward="torch.save(x, 'kept.pt'); open('new.txt', 'w').write('x'); return self.layer(x)"),
     "kept.pt": "precious",
@@ -92,6 +95,15 @@ def test_a_skipped_exit_is_named(target):
 def test_a_package_that_the_model_needs_is_named(target):
     assert target("experiments/needs_package.py")["status"] == "not_checked"
     assert "pip install absent_logger" in target("experiments/needs_package.py")["reason"]
+
+
+def test_a_folder_is_not_taken_for_the_package_of_its_name(target, outcome):
+    assert "it needs `tracker`, and found only a folder" in target("shadowed.py")["reason"]
+    assert "shadowed.py" not in {finding["file"] for finding in outcome[1]["findings"]}
+
+
+def test_another_frameworks_model_is_no_target(outcome):
+    assert [target["name"] for target in outcome[1]["targets"] if target["file"] == "foreign.py"] == ["Net"]
 
 
 def test_a_syntax_error_is_placed(target):

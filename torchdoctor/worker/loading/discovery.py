@@ -28,6 +28,7 @@ _MODEL_LAYERS: tuple[type, ...] = (nn.Sequential, nn.Linear, nn.Bilinear, nn.Emb
 _MODEL_LAYERS += (compat.RNNBase, compat.RNNCellBase, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
 _MODEL_LAYERS += (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, compat.Convolution)
 _MODEL_VARIABLE = re.compile(r"(\w+_)?(model|net|network)\d*", re.IGNORECASE)
+_OTHER_FRAMEWORK = re.compile(r"(import|from) (tensorflow|keras|jax|flax|paddle|mxnet|sklearn|xgboost|lightgbm)\b")
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,8 @@ class Discovery:
 
     def _is_imported(self, callee: ast.expr, where: Statement | None) -> bool:
         writers = self._writers_of_root(callee, where)  # none after `import *`
-        return syntax.dotted(callee) != FIRST_ITEM and all(writer.is_import for writer in writers)
+        is_foreign = any(_OTHER_FRAMEWORK.match(ast.unparse(writer.node)) for writer in writers)
+        return syntax.dotted(callee) != FIRST_ITEM and not is_foreign and all(writer.is_import for writer in writers)
 
     def _torch_attribute(self, callee: ast.expr, where: Statement | None) -> Any:
         """Other libraries are not imported just to ask."""

@@ -2,9 +2,9 @@
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -49,6 +49,8 @@ def text_of(error: BaseException) -> str:
 
 def summary(error: BaseException) -> str:
     """One line, for the reason why something was not checked."""
+    if folder := _mere_folder(error):
+        return f"it needs `{folder}`, and found only a folder of that name"
     if isinstance(error, ModuleNotFoundError) and error.name:
         name = error.name.partition(".")[0]
         if name in sys.modules or name.startswith("_") or name in _USUALLY_LOCAL:
@@ -69,8 +71,19 @@ def is_of_the_machine(error: BaseException | None) -> bool:
         needs_peers = any(_DISTRIBUTED in frame.f_code.co_filename for frame in sites.frames_of(error)[:1])
         if isinstance(error, (*_OF_THE_MACHINE, NetworkBlocked)) or needs_peers or limits.reason_for(error):
             return True
+        if _mere_folder(error):
+            return True
         error = error.__cause__
     return False
+
+
+def _mere_folder(error: BaseException) -> str | None:
+    """Where a package is not installed, any folder of its name imports as an empty one: `wandb/`, for instance."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        spec = error.obj.__spec__
+        if spec and spec.submodule_search_locations is not None and not vars(error.obj).get("__file__"):
+            return spec.name
+    return None
 
 
 def is_our_own(error: BaseException) -> bool:
@@ -149,9 +162,9 @@ def holds_for_any_arguments(error: BaseException) -> bool:
     """Whether a failure of the constructor could not come from the guesses that it was given."""
     if isinstance(error, NameError):
         return not isinstance(error, UnboundLocalError)
-    if isinstance(error, AttributeError):
+    if isinstance(error, AttributeError) and not _mere_folder(error):
         is_own = isinstance(error.obj, nn.Module) and sites.is_users(layers.file_of(error.obj))
-        return is_own or isinstance(error.obj, type(re)) or "Module.__init__()" in str(error)
+        return is_own or isinstance(error.obj, ModuleType) or "Module.__init__()" in str(error)
     return isinstance(error, TypeError) and "is not a Module subclass" in str(error)
 
 

@@ -80,7 +80,7 @@ def _repairs(guess: Guess, demand: Demand) -> Iterator[Guess]:
     elif demand.kind == "grow":
         for size in sizes[:2]:
             yield _resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)
-    elif demand.kind == "size" and demand.got:
+    elif demand.kind == "size" and demand.got and demand.want:
         if demand.got in sizes:
             yield from _directly(guess, demand)
         yield from _indirectly(guess, demand, sizes, specs)

@@ -24,6 +24,7 @@ from torchdoctor.worker.tracing import sites
 
 PATIENCE_SECONDS = 10
 _COUNTS = re.compile(r"^len\(|\.shape\[-?\d\]$|_space\.n$|(vocab_size|n_words|num_classes|num_features)$")
+_FROM_DATA = re.compile("vocab|token|word|char|class|label", re.IGNORECASE)
 _FROM_TORCHRUN = re.compile(r"(?P<rank>RANK'\]\)|get_rank\(\))$|(WORLD_SIZE'\]\)|get_world_size\(\))$")
 
 
@@ -117,10 +118,20 @@ class Session:
                 channel.debug(error)
                 self.failures[statement] = error
                 self._stand_in(statement, _guessed_size(statement.node))
+            else:
+                if self._counted_nothing(statement):
+                    self._stand_in(statement, _guessed_size(statement.node))
         for statement in fresh:  # set in every branch of an `if`, none of which was taken
             if statement.guards and statement.binds and statement.binds.isdisjoint(self._visible(statement.home)):
                 value = getattr(statement.node, "value", None)
                 self._stand_in(statement, value.value if isinstance(value, ast.Constant) else None)
+
+    def _counted_nothing(self, statement: Statement) -> bool:
+        """A vocabulary is empty if the statement that would have filled it was left out."""
+        match statement.node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=ast.Name(id="len"))):
+                return bool(_FROM_DATA.search(name) and self.value_of(name, statement.home) == 0)
+        return False
 
     def _stand_in(self, statement: Statement, size: object) -> None:
         """Assign this instead of what cannot be had, such as the size of a vocabulary."""

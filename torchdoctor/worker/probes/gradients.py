@@ -1,5 +1,6 @@
 """Which parameters learn, and for each one that does not, why."""
 
+import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from torchdoctor.worker.tracing.tracer import tracer, unobserved
 SEEDS, MAX_RETRIES = 5, 4
 MIN_PART = 4  # rows; fewer may all be dead ReLU units
 NARROW = 8  # a layer of this few units may start with all of them dead
+_PRETRAINED = re.compile(r"pretrained(?!=False)|\bweights=(?!None)|hub\.load")
 _FROZEN_ON_PURPOSE = re.compile(
     r"teacher|target|\bema|_ema|momentum|frozen|freez|backbone|pretrained|stop.?grad|\bsg\b|\bfixed|probe|"
     r"straight.?through|no.grad(?!\()|key_enc|encoder_k|_old|old_|reference|ref_model|prior|rnd",
@@ -226,7 +228,9 @@ def _is_deliberate(cut: Cut, weights: list[Weight], has_graph: bool) -> bool:
     if cut.kind in ("discrete", "no_grad") and not has_graph:  # a model that only predicts
         return True
     words = [mentions.surroundings(cut.origin.site.span), *(weight.name for weight in weights[:1])]
-    return cut.kind in ("detach", "no_grad") and bool(_FROZEN_ON_PURPOSE.search("\n".join(words)))
+    built = mentions.node_at(weights[0].built) if weights[0].built else None
+    is_pretrained = built is not None and _PRETRAINED.search(ast.unparse(built))
+    return cut.kind in ("detach", "no_grad") and bool(is_pretrained or _FROZEN_ON_PURPOSE.search("\n".join(words)))
 
 
 def _probe_initialisation(subject: Subject, able: set[str], zeroed: list[str]) -> None:
