@@ -41,6 +41,7 @@ FILES = {
     "tracker/run.log": "",
     "shadowed.py": net("import tracker", "nn.Linear(tracker.config.width, 2)"),
     "foreign.py": net("import tensorflow as tf\nmodel = tf.matmul(1, 2)"),
+    "nested.py": net(forward="return self.layer(torch.nested.as_nested_tensor([x[:1], x[1:]])).unbind()"),
     "exits.py": net("import os\nos._exit(3)"),
     "writes.py": net(forward="torch.save(x, 'kept.pt'); open('new.txt', 'w').write('x'); return self.layer(x)"),
     "kept.pt": "precious",
@@ -100,6 +101,11 @@ def test_a_package_that_the_model_needs_is_named(target):
 def test_a_folder_is_not_taken_for_the_package_of_its_name(target, outcome):
     assert "it needs `tracker`, and found only a folder" in target("shadowed.py")["reason"]
     assert "shadowed.py" not in {finding["file"] for finding in outcome[1]["findings"]}
+
+
+def test_a_strided_nested_tensor_is_no_finding(target, outcome):
+    assert "nested tensor" in target("nested.py")["reason"]
+    assert "nested.py" not in {finding["file"] for finding in outcome[1]["findings"]}
 
 
 def test_another_frameworks_model_is_no_target(outcome):

@@ -37,7 +37,7 @@ class ZeroGradient(Observation):
     weights: tuple[Weight, ...]
     used: Span | None
     part: str | None = None
-    routed: bool = False  # the model picks its path at random, so others may get their turn
+    excuse: str | None = None  # why this may be no fault
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Recipe:
     fits: bool = True  # this machine can hold its weights
     batch: int | None = None  # for the probes, where the file's own is needlessly large, or a single sample
     guessed: bool = False
+    init_guessed: bool = False
     heavy: bool = False  # a step takes long enough to be worth running without values, where they add nothing
     accelerators: tuple[str, ...] = ()  # those that the code names
 

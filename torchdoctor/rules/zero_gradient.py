@@ -36,6 +36,7 @@ def zero_gradient(evidence: Evidence) -> Iterator[Fault]:
             at=zero.used or last.built,
             label="that part of the result is never used" if zero.part else "this makes no difference to the output",
             related=(Related(last.built, f"`{last.name}` is made here"),),
+            notes=(zero.excuse,) if zero.excuse else (),
             help=remedy,
-            severity=Severity.NOTE if zero.routed else Severity.WARNING,
+            severity=Severity.NOTE if zero.excuse else Severity.WARNING,
         )

@@ -94,21 +94,24 @@ class Program:
 
     def needs(self, node: ast.AST, scope: Scope, position: int, calls: bool = True) -> list[Statement]:
         """What must run before this node can, in order. Without `calls`, no function is taken to be called."""
-        found: set[Statement] = set()
+        found: dict[Statement, bool] = {}  # and whether it is taken to be called
         pending = [(node, scope, position, calls)]
         while pending:
             current, current_scope, at, called = pending.pop()
             writers = [w for name in syntax.names_read_now(current) for w in self.writers(name, current_scope, at)]
+            # A decorator runs as soon as what it decorates is defined.
+            decorators = [] if called else syntax.decorators_in(current)
+            pending += [(decorator, current_scope, at, True) for decorator in decorators]
             for name in syntax.names_read_later(current) if called else ():
                 writers += self.writers(name, current_scope, position) or self.writers(name, current_scope, self.end)
             for writer in writers:
                 for statement in (writer, *(guard for guard, _ in writer.guards)):
-                    if statement not in found:
-                        found.add(statement)
+                    runs = called or not isinstance(statement.node, syntax.DEFINITIONS)
+                    if statement not in found or (runs and not found[statement]):
+                        found[statement] = runs
                         if not statement.hazard:
-                            runs = called or not isinstance(statement.node, syntax.DEFINITIONS)
                             pending.append((statement.node, statement.scope, statement.position, runs))
-        return in_order(found)
+        return in_order(set(found))
 
     def _add(self, node: ast.stmt, scope: Scope, guards: Guards, home: Scope | None = None) -> Statement:
         hazard = None if isinstance(node, syntax.DEFINITIONS) else self._hazards.of(node)

@@ -88,3 +88,7 @@ def names_read_later(node: ast.AST) -> Set[str]:
             own -= {name for n in ast.walk(function) if isinstance(n, ast.Global) for name in n.names}
             names |= set().union(*map(names_read_now, body), *map(names_read_later, body)) - own
     return names
+
+
+def decorators_in(node: ast.AST) -> list[ast.expr]:
+    return [each for inner in run_now(node) if isinstance(inner, DEFINITIONS) for each in inner.decorator_list]

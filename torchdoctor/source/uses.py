@@ -13,6 +13,7 @@ class Uses:
 
     def __init__(self, name: str, tree: ast.AST, until_rebound: bool = False) -> None:
         self.called = self.called_bare = self.iterated = self.stored = self.optional = self.indexed = False
+        self.may_be_tuple = False
         self.length = 0
         self.unpacked_into: list[str] = []
         self.compared_with: list[str] = []
@@ -38,6 +39,8 @@ class Uses:
                 self.called_bare |= not arguments
             case ast.Call(func=function) if syntax.last_name(function) in _ITERATING:
                 self.iterated = True
+            case ast.Call(func=ast.Name(id="isinstance"), args=[_, ast.Name(id="tuple")]):
+                self.may_be_tuple = True
             case ast.Subscript(value=value, slice=ast.Constant(value=str(key))) if value is use:
                 self.keys[key] = None
             case ast.Subscript(value=value, slice=index) if value is use:

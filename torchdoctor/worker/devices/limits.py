@@ -62,9 +62,11 @@ def reason_for(error: BaseException) -> str | None:
         return f"torch {torch.__version__} lacks `{error.name}`"
     if any(_EXPORTER.search(frame.f_code.co_filename.replace(os.sep, "/")) for frame, _ in frames):
         return "a model cannot be exported while it is watched"
+    text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""
+    if "NestedTensorImpl doesn't support" in text:
+        return "a nested tensor with the strided layout has no shape, so it cannot be watched"
     if machine.kind == "cuda" and not machine.simulated:
         return None
-    text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""
     if package := _NEEDS_DRIVER.search(code.co_filename.replace(os.sep, "/")):
         return f"`{code.co_name}`, in {package[1].replace('/', '.')}, needs a real GPU"
     if _NO_DRIVER.search(text) or (machine.simulated and _ONLY_THE_CPU_LACKS.search(text)):

@@ -41,6 +41,8 @@ def demands_of(error: BaseException) -> list[Demand]:
                 found += reader(call)
             if not failed_calls(error):
                 found += _of_check(error)
+            if type(error).__name__ == "EinopsError":  # most often, an axis that does not divide into windows
+                found.append(Demand("grow"))
         except (AttributeError, IndexError, TypeError):  # it was given something that is no tensor
             pass
     return [

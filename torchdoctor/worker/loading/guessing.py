@@ -180,7 +180,8 @@ class _Guesser:
         scale, number = self._scale, vocabulary.number_for(name.removesuffix("_list"), self._scale)
         if kind == "list":
             step = "kernel" in name and scale is vocabulary.SCALES[0]
-            return repr([number + index * step for index in range(uses.length or scale.list_length)])
+            items = [number + index * step for index in range(uses.length or scale.list_length)]
+            return repr(tuple(items) if uses.may_be_tuple else items)
         if kind == "tensor":
             is_table = re.search("emb|weights|vectors|matrix", name)
             return f"torch.randn({f'{vocabulary.VOCABULARY}, ' if is_table else ''}{scale.width})"

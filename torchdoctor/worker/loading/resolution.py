@@ -131,7 +131,7 @@ class Resolver:
 
     def _find_inputs(self, model: nn.Module, init: str | None, given: tuple[Given, ...]) -> Subject | None:
         fits = subject.has_values(holdings.state_of(model))
-        recipe = Recipe(init, None, fits, guessed=self._init_guessed)
+        recipe = Recipe(init, None, fits, guessed=self._init_guessed, init_guessed=self._init_guessed)
         if self._options.inputs:
             inputs = Inputs.from_specs(model, map(parse_input, self._options.inputs))
             stated = Given("input", self._options.inputs, "flag")

@@ -35,6 +35,7 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r"lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
     (r".*(momentum|alpha|beta\d?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
      lambda _: 0.5),
+    (r"(mask|keep).*_(ratio|rate)", lambda _: 0.5),
     (r".*(pad\w*_(idx|id|index|token\w*)|ignore_index|pad_?idx)|seed|.*rank|gpu|.*_id|.*_idx|index|idx", lambda _: 0),
     (r".*(stride|dilation|groups?|ngpu|world_size|padding)s?|pad|s", lambda _: 1),
     (r".*(kernel|filter_size|ksize|window).*|k|ks", lambda _: 3),

@@ -44,6 +44,7 @@ class Flow(Observer):
         self._leaf_cuts = self._escaped = 0
         self._tracked_before: list[torch.Tensor] = []
         self._first_use: dict[int, Origin] = {}
+        self._unrecorded: tuple[nn.Module, Origin] | None = None  # the outermost module running under `no_grad`
         self._used = self._written = self._picked = self._offered = 0
         for parameter in parameters:
             self.follow(parameter)
@@ -95,13 +96,23 @@ class Flow(Observer):
             if _BY_NAME.get(call.name) == "rewrap":  # `torch.tensor([a, b])` reads them beneath no operator
                 facts(tensor).weights = self.reach(sources)[0]
             if facts(tensor).weights and (kind := _kind_of_cut(call, tensor)):
-                cut = self._note(kind, call.origin, sources[0], facts(tensor).weights)
+                origin = self._unrecorded[1] if kind == "no_grad" and self._unrecorded else call.origin
+                cut = self._note(kind, origin, sources[0], facts(tensor).weights)
                 if any(facts(source) is facts(tensor) for source in sources):
                     facts(tensor).aliased_cuts = cut.bit
                 else:
                     facts(tensor).cuts |= cut.bit
 
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A whole network under `no_grad` is one cut, where it is called, and not one for each of its layers."""
+        if self._unrecorded and not any(running is self._unrecorded[0] for running in tracer.running.modules):
+            self._unrecorded = None  # it raised
+        if not (self._unrecorded or torch.is_grad_enabled() or layers.is_builtin(module)):
+            self._unrecorded = module, tracer.origin_here("forward")
+
     def left(self, module: nn.Module, output: Any) -> None:
+        if self._unrecorded and self._unrecorded[0] is module:
+            self._unrecorded = None
         if not layers.is_builtin(module) and len(results := list(tensors_within(output))) > 1:
             self._offered |= self.reach(results)[0]
 

@@ -12,6 +12,7 @@ from torchdoctor.records.common import Weight
 from torchdoctor.records.gradient import DeadInitialisation, GraphCut, Idle, ZeroGradient
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel, compat
+from torchdoctor.worker.loading.guessing import Passthrough
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.session import reseed
 from torchdoctor.worker.loading.subject import Subject
@@ -43,7 +44,7 @@ class _Experiment:
         self.touched: dict[str, dict[int, torch.Tensor]] = {}  # for each output axis, the rows that got a gradient
         self._learning: set[str] = set()
         self.reached = self.cuts = 0
-        self.has_graph = self.varies = False
+        self.has_graph = self.varies = self.size_is_fixed = False
         self._used: int | None = None
 
     def step(self, seed: int, inputs: Inputs | None = None) -> None:
@@ -80,6 +81,9 @@ class _Experiment:
 
     def starved(self) -> list[str]:
         return [n for n, p in self.parameters.items() if n not in self._learning and not self.flow.is_written(p)]
+
+    def learns_wholly(self, name: str) -> bool:
+        return name in self._learning and all(rows.all() for rows in self.touched[name].values())
 
     def dead_parts(self) -> Iterator[tuple[str, str]]:
         for name, alive in self.touched.items():
@@ -136,12 +140,14 @@ def _rule_out_chance(subject: Subject, experiment: _Experiment) -> None:
     def zero() -> list[str]:
         return [name for name in experiment.starved() if name in experiment.touched]
 
-    def try_with(inputs: Inputs) -> None:
+    def try_with(inputs: Inputs) -> bool:
         try:
             with channel.held_back():
                 experiment.step(0, inputs)
         except Exception as error:
             channel.debug(error)
+            return False
+        return True
 
     # ReLU units that are dead for one sign of their weights are alive for the other. A dropped chunk stays dead.
     narrow = [name for name in zero() if experiment.touched[name] and len(experiment.parameters[name]) <= NARROW]
@@ -151,8 +157,9 @@ def _rule_out_chance(subject: Subject, experiment: _Experiment) -> None:
         try_with(subject.inputs)
         _negate(layer)
     # A small image shrinks to one pixel, over which pooling and attention do nothing.
-    if zero() and subject.recipe.guessed and any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors()):
-        try_with(subject.inputs.changed(_with_sides_doubled))
+    has_images = any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors())
+    if subject.recipe.guessed and has_images and (zero() or next(experiment.dead_parts(), None)):
+        experiment.size_is_fixed = not try_with(subject.inputs.changed(_with_sides_doubled))
 
 
 def _negate(layer: nn.Module) -> None:
@@ -200,7 +207,31 @@ def _report(subject: Subject, experiment: _Experiment) -> None:
     for names, part in (*([(zero, None)] if zero else []), *(([name], part) for name, part in experiment.dead_parts())):
         used = flow.first_use(experiment.parameters[names[-1]])
         weights = [layers.weight(model, name) for name in names]
-        channel.send(ZeroGradient(tuple(weights), place_of(used), part, experiment.varies))
+        channel.send(ZeroGradient(tuple(weights), place_of(used), part, _excuse(subject, experiment, names)))
+
+
+def _excuse(subject: Subject, experiment: _Experiment, names: list[str]) -> str | None:
+    if experiment.varies:
+        return "the model picks its path at random, so their turn may come"
+    if any(isinstance(module, Passthrough) for module in subject.model.modules()):
+        return "`passthrough()` stands in for a module that may give them a part"
+    if subject.recipe.init_guessed and experiment.size_is_fixed:
+        return "the guessed size of image may be too small for them to matter"
+    if all(_is_last_of_its_kind(subject.model, name, experiment) for name in names):
+        return "only in the last of several blocks, of whose result a part may be read on purpose"
+    return None
+
+
+def _is_last_of_its_kind(model: nn.Module, name: str, experiment: _Experiment) -> bool:
+    """Where only a class token is read, what the last block does to the other tokens makes no difference."""
+    parts = name.split(".")
+    for depth, part in enumerate(parts[:-1]):
+        blocks = model.get_submodule(".".join(parts[:depth]))
+        if isinstance(blocks, nn.ModuleList) and len(blocks) > 1 and part == str(len(blocks) - 1):
+            twin = ".".join([*parts[:depth], str(len(blocks) - 2), *parts[depth + 1 :]])
+            if experiment.learns_wholly(twin):
+                return True
+    return False
 
 
 def _widest_idle_owner(name: str, experiment: _Experiment) -> str:
