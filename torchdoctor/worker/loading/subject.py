@@ -85,9 +85,9 @@ class Subject:
             inputs = examples.inputs_of(example, builder, model)
         else:
             inputs = Inputs.from_specs(model, map(parse_input, recipe.inputs))
-        return cls(
-            builder, replace(recipe, fits=fits), model, with_batch_of(inputs, recipe.batch) if recipe.batch else inputs
-        )
+        inputs = with_batch_of(inputs, recipe.batch) if recipe.batch else inputs
+        inputs = with_length_of(inputs, recipe.length) if recipe.length else inputs
+        return cls(builder, replace(recipe, fits=fits), model, inputs)
 
     def __post_init__(self) -> None:
         self.files = set(filter(sites.is_users, (self.builder.target.file, *map(layers.file_of, self.model.modules()))))
@@ -139,3 +139,16 @@ def with_batch_of(inputs: Inputs, size: int) -> Inputs:
         return picked.requires_grad_(tensor.requires_grad)
 
     return inputs.changed(resize)
+
+
+def with_length_of(inputs: Inputs, length: int) -> Inputs:
+    """Cut the axis beside the batch, in every tensor where it is as long as in the first."""
+    lead, axis = independence.lead_of(inputs), 0 if inputs.batch_axis else 1
+    full = lead.shape[axis] if lead is not None and lead.dim() > 1 else 0
+
+    def cut(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dim() < 2 or tensor.shape[axis] != full or full <= length:
+            return tensor
+        return tensor.detach().narrow(axis, 0, length).contiguous().requires_grad_(tensor.requires_grad)
+
+    return inputs.changed(cut)

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from torchdoctor.records.job import Recipe
+from torchdoctor.records.progress import Remark
 from torchdoctor.records.units import MIB
-from torchdoctor.worker.loading.subject import Subject, weight_bytes, working_limit
+from torchdoctor.worker import channel
+from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.loading.subject import Subject, weight_bytes, with_length_of, working_limit
 from torchdoctor.worker.loading.trial import thrifty
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -15,25 +18,52 @@ from torchdoctor.worker.tracing.tracer import Observer, tracer
 # About where five real steps cost more than the imports that tensors without data need.
 HEAVY_PRODUCTS, HEAVY_BYTES = 10**9, 64 * MIB
 MAX_PRODUCTS = 10**11  # the probes make some 35 passes, which past this would take minutes
+MAX_OPERATORS, SHORT_SEQUENCE = 5000, 32  # each operator costs our own time, however small it is
 
 
 class _Effort(Observer):
     def __init__(self) -> None:
-        self.products = self.bytes = 0
+        self.products = self.bytes = self.operators = 0
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in outputs[:1])
+        self.operators += 1
         factor: Any = op.inputs[-1][1] if op.inputs else None
         if op.info.name in ("mm", "addmm", "bmm", "baddbmm"):
             self.products += outputs[0].numel() * factor.shape[-2]
         elif op.info.name == "convolution":
             self.products += outputs[0].numel() * op.args[1].shape[1:].numel()
+        elif op.info.name == "mkldnn_rnn_layer":  # which a simulated GPU takes one time step at a time
+            self.operators += 10 * len(op.args[0])
 
 
 def assess(subject: Subject) -> Recipe:
     """The subject's recipe, knowing whether it is heavy, and whether it can be probed with values at all."""
-    with thrifty(), tracer.watching(_Effort()) as effort:
-        subject.forward()
+    effort = _effort_of(subject, subject.inputs)
+    has_lengths = any(tensor.dim() == 1 and not tensor.is_floating_point() for _, tensor in subject.inputs.tensors())
+    if effort.operators > MAX_OPERATORS and not has_lengths:
+        effort = _shorten(subject, effort)
     size = effort.bytes + weight_bytes(subject.model)
     fits = subject.recipe.fits and effort.products <= MAX_PRODUCTS and effort.bytes <= working_limit()
     return replace(subject.recipe, fits=fits, heavy=effort.products > HEAVY_PRODUCTS or size > HEAVY_BYTES)
+
+
+def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
+    with thrifty(), tracer.watching(_Effort()) as effort:
+        subject.forward(inputs)
+    return effort
+
+
+def _shorten(subject: Subject, effort: _Effort) -> _Effort:
+    """Give the subject shorter sequences, if it takes them and that halves its work."""
+    short = with_length_of(subject.inputs, SHORT_SEQUENCE)
+    try:
+        lighter = _effort_of(subject, short)
+    except Exception as error:
+        channel.debug(error)
+        return effort
+    if 2 * lighter.operators > effort.operators:
+        return effort
+    subject.inputs, subject.recipe = short, replace(subject.recipe, length=SHORT_SEQUENCE)
+    channel.send(Remark(f"sequences were cut to {SHORT_SEQUENCE} steps for the probes, and sized as they were given"))
+    return lighter
