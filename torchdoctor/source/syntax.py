@@ -90,5 +90,9 @@ def names_read_later(node: ast.AST) -> Set[str]:
     return names
 
 
+def arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
 def decorators_in(node: ast.AST) -> list[ast.expr]:
     return [each for inner in run_now(node) if isinstance(inner, DEFINITIONS) for each in inner.decorator_list]

@@ -71,6 +71,10 @@ def inputs_of(example: Example, builder: Builder, model: nn.Module) -> Inputs:
         args, kwargs = builder.session.evaluate(
             ast.Call(collect, example.call.args, example.call.keywords), example.statement
         )
+    session, where = builder.session, example.statement
+    for failed in session.failed_before(syntax.arguments_of(example.call), where) if where else ():
+        if failed.binds:  # the name still holds an earlier value, such as a list that was to be stacked
+            raise session.failures[failed]
     inputs = Inputs.of(model, args, kwargs).changed(
         lambda _, tensor: tensor.detach().requires_grad_(tensor.requires_grad)
     )
@@ -81,7 +85,7 @@ def inputs_of(example: Example, builder: Builder, model: nn.Module) -> Inputs:
 def _batch_axis(example: Example, builder: Builder) -> tuple[int, str] | None:
     """Only the caller knows which axis it means: follow the first argument back through the file."""
     program, where = builder.session.program, example.statement
-    given = [*example.call.args, *(keyword.value for keyword in example.call.keywords)]
+    given = syntax.arguments_of(example.call)
     if where is None:
         return _stated_axis(program.functions[CONVENTION])
     node = given[0] if given else None

@@ -26,6 +26,7 @@ _CONFIG = re.compile(r"(\w+_)?(config|cfg|conf|args|opts?|options|params|hparams
 _SEQUENCE = re.compile(r".*(sizes|dims|widths|depths|_list|strides|mults|filters_per\w+)")
 _MODULE = re.compile(r"(\w+_)?(model|module|net|backbone|encoder|decoder|fn|layer|sublayer|base|head|embed)")
 _CHECKPOINT = re.compile(r"(\w+_)?((model|bert|pretrained|encoder)_(name|path|id|dir)\w*|name_or_path|checkpoint)")
+STAND_IN = re.compile(r"torch\.randn\(|passthrough\(\)|nn\.Linear\(")
 _LINEAR_PARTS = {"weight", "bias", "in_features", "out_features"}
 
 
@@ -43,6 +44,7 @@ class _Lessons:
     kinds: dict[str, Kind] = field(default_factory=dict)
     tried: set[tuple[str, Kind]] = field(default_factory=set)
     avoid_own_settings: bool = False
+    passed_through: list[str] = field(default_factory=list)  # required by whatever receives the `**kwargs`
 
 
 class Guesses:
@@ -76,6 +78,9 @@ class Guesses:
         places, lessons = sites.raised_at(error), self._lessons
         if self._last is None or len(lessons.tried) >= MAX_LESSONS:
             return
+        if missing := [name for name in self.passed_through(error) if name not in lessons.passed_through]:
+            lessons.passed_through += missing
+            return
         if self._last.own_settings and not any(site.code.co_name == "forward" for site in places):
             lessons.avoid_own_settings = True
             return
@@ -89,6 +94,13 @@ class Guesses:
                     lessons.tried.add((name, kind))
                     lessons.kinds[name] = kind
                     return
+
+    def passed_through(self, error: BaseException) -> list[str]:
+        """The arguments that `def resnet(**kwargs)` was not known to need."""
+        kinds = {parameter.kind for parameter in arguments.signature_of(self._callee).parameters.values()}
+        if inspect.Parameter.VAR_KEYWORD in kinds and isinstance(error, TypeError):
+            return re.findall(r"'(\w+)'", str(error).partition(" required ")[2])
+        return []
 
     def _needs_optional(self, named: list[str]) -> bool:
         """`shared=None` may be a layer that the model cannot do without."""
@@ -130,6 +142,8 @@ class _Guesser:
         tree = arguments.source_tree(callee)
         optional = (p for p in arguments.signature_of(callee).parameters.values() if p.default is None)
         wanted = [*arguments.required(callee), *(p for p in optional if p.name in self._lessons.kinds)]
+        passed_through = [] if self._depth else self._lessons.passed_through
+        wanted += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in passed_through]
         missing = [parameter for parameter in wanted if parameter.name not in known]
         return ", ".join(f"{p.name}={self._value(p.name, _annotation(p), tree, namespace)}" for p in missing)
 

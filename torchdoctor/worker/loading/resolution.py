@@ -17,7 +17,7 @@ from torchdoctor.worker import channel
 from torchdoctor.worker.devices import limits
 from torchdoctor.worker.loading import examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
-from torchdoctor.worker.loading.guessing import Guesses
+from torchdoctor.worker.loading.guessing import STAND_IN, Guesses
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.search import Outcome, Search, furthest
 from torchdoctor.worker.loading.subject import Subject
@@ -54,13 +54,14 @@ class Resolver:
         self._givens: list[tuple[Given, ...]] = []
         self._guesses: Guesses | None = None
         self._first_tried: tuple[Given, ...] = ()
-        self._init_guessed = False
+        self._init_guessed = self._as_written = False
 
     def resolve(self) -> Subject:
         deadline = time.process_time() + SECONDS_IN_ALL
         for init, given in self._constructions():
             if self._attempts and time.process_time() > deadline:
                 break
+            self._as_written = init is None
             if init is not None:
                 self._first_tried = self._first_tried or given
             if (model := self._build(init, given)) is None:
@@ -115,7 +116,8 @@ class Resolver:
             channel.debug(error)
             cause = self._builder.session.root_cause(error)
         in_the_model = any(site.code.co_name != "<module>" for site in sites.raised_at(cause))
-        by_itself = in_the_model and not self._init_guessed and not self._is_from_another_statement(cause)
+        is_ours = self._init_guessed or bool(self._guesses and self._guesses.passed_through(cause))
+        by_itself = in_the_model and not is_ours and not self._is_from_another_statement(cause)
         if not failures.is_of_the_machine(cause) and (by_itself or isinstance(cause, MemoryError)):
             self._report(given)
             raise Broken(cause, "construction")
@@ -127,7 +129,8 @@ class Resolver:
     def _is_from_another_statement(self, error: BaseException) -> bool:
         session, own = self._builder.session, self._builder.candidate.statement
         is_earlier = any(failure is error and statement is not own for statement, failure in session.failures.items())
-        return is_earlier or session.may_have_caused(error)
+        is_unfinished = self._as_written and self._builder.has_unfinished_arguments()
+        return is_earlier or is_unfinished or session.may_have_caused(error)
 
     def _find_inputs(self, model: nn.Module, init: str | None, given: tuple[Given, ...]) -> Subject | None:
         fits = subject.has_values(holdings.state_of(model))
@@ -190,7 +193,9 @@ class Resolver:
             if not failures.is_of_the_machine(errors[0]):
                 self._suggest(self._first_tried or (Given("init", ("...",), "guess"),), ())
             return Unchecked(f"it could not be built: {failures.summary(errors[0])}")
-        certain = None if self._options.inputs else failures.certain_failure(self._attempts)
+        guesses = (value for givens in self._givens for g in givens if g.source == "guess" for value in g.values)
+        has_stand_ins = any(map(STAND_IN.search, guesses))  # nothing makes their sizes agree with the others
+        certain = None if self._options.inputs or has_stand_ins else failures.certain_failure(self._attempts)
         nearest = certain or furthest(self._attempts[0])
         assert nearest.trial.error
         cause = self._builder.session.root_cause(nearest.trial.error)

@@ -95,6 +95,15 @@ class Session:
         unset = (s.node for s in self.failures if isinstance(s.node, ast.Assign | ast.AugAssign) and not s.binds)
         return next(unset, None) is not None
 
+    def failed_before(self, nodes: Iterable[ast.expr], where: Statement) -> list[Statement]:
+        """The statements that should have made or changed these values, and failed."""
+        needed = {each for node in nodes for each in self.program.needs(node, where.scope, where.position, calls=False)}
+        return [
+            each
+            for each in in_order(needed & self.failures.keys())
+            if not (each.is_import or isinstance(each.node, syntax.DEFINITIONS))
+        ]
+
     def skipped_endings(self) -> list[siblings.Skipped]:
         """Where Python itself would never have got past, had it run the file from the top."""
         last = max((s.position for s in self._attempted if s.scope is self.program.top), default=0)

@@ -33,7 +33,7 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r".*drop.*|dp(_.*)?|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
     (r".*(eps|epsilon)", lambda _: 1e-5),
     (r"lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
-    (r".*(momentum|alpha|beta\d?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
+    (r".*(momentum|alpha|beta(\d|_\w+)?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
      lambda _: 0.5),
     (r"(mask|keep).*_(ratio|rate)", lambda _: 0.5),
     (r".*(pad\w*_(idx|id|index|token\w*)|ignore_index|pad_?idx)|seed|.*rank|gpu|.*_id|.*_idx|index|idx", lambda _: 0),

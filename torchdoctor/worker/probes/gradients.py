@@ -16,6 +16,8 @@ from torchdoctor.worker.loading.guessing import Passthrough
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.session import reseed
 from torchdoctor.worker.loading.subject import Subject
+from torchdoctor.worker.loading.templates import STEPS
+from torchdoctor.worker.loading.vocabulary import role_of
 from torchdoctor.worker.observers.flow import Cut, Flow
 from torchdoctor.worker.observers.lineage import is_freed_graph_error
 from torchdoctor.worker.probes import stepping
@@ -26,6 +28,7 @@ from torchdoctor.worker.tracing.tracer import tracer, unobserved
 
 SEEDS, MAX_RETRIES = 5, 4
 MIN_PART = 4  # rows; fewer may all be dead ReLU units
+LONG = 64  # steps
 NARROW = 8  # a layer of this few units may start with all of them dead
 _PRETRAINED = re.compile(r"pretrained(?!=False)|\bweights=(?!None)|hub\.load")
 _FROZEN_ON_PURPOSE = re.compile(
@@ -156,10 +159,12 @@ def _rule_out_chance(subject: Subject, experiment: _Experiment) -> None:
         _negate(layer)
         try_with(subject.inputs)
         _negate(layer)
-    # A small image shrinks to one pixel, over which pooling and attention do nothing.
-    has_images = any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors())
-    if subject.recipe.guessed and has_images and (zero() or next(experiment.dead_parts(), None)):
-        experiment.size_is_fixed = not try_with(subject.inputs.changed(_with_sides_doubled))
+    # A small image or a short sequence shrinks to one place, over which pooling and attention do nothing.
+    if subject.recipe.guessed and (zero() or next(experiment.dead_parts(), None)):
+        if any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors()):
+            experiment.size_is_fixed = not try_with(subject.inputs.changed(_with_sides_doubled))
+        elif any(STEPS in tensor.shape for _, tensor in subject.inputs.tensors()):
+            try_with(subject.inputs.changed(_with_more_steps))
 
 
 def _negate(layer: nn.Module) -> None:
@@ -173,6 +178,14 @@ def _with_sides_doubled(_: str, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() < 4 or not tensor.is_floating_point():
         return tensor
     return tensor.new_empty((*tensor.shape[:-2], 2 * tensor.shape[-2], 2 * tensor.shape[-1])).uniform_()
+
+
+def _with_more_steps(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if role_of(name) == "lengths":
+        return tensor + (LONG - STEPS)
+    for axis in (axis for axis, size in enumerate(tensor.shape) if size == STEPS):
+        tensor = tensor.index_select(axis, torch.arange(LONG) % STEPS)
+    return tensor
 
 
 def _report(subject: Subject, experiment: _Experiment) -> None:
