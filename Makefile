@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 # torchvision loads only beside the torch that it was built for, so the model libraries share an environment.
 LIBRARIES ?= .venv-libraries
 
-.PHONY: help demo test lint docs
+.PHONY: help demo test lint docs manual
 
 help:  ## List the targets
 	@sed -n "s/^\([a-z-]*\):.*## \(.*\)/\1: \2/p" $(MAKEFILE_LIST)
@@ -29,6 +29,9 @@ lint: $(READY)  ## Run ruff, mypy and the import contracts
 
 docs: $(READY)  ## Write docs/rules.md from the rules' docstrings
 	$(BIN)/python -m torchdoctor.reporters.rule_pages > docs/rules.md
+
+manual: $(READY)  ## Run the commands of every page under docs/; `make test` runs the README's
+	$(BIN)/pytest -n 2 -q -m slow tests/test_manual.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -19,7 +19,8 @@ def blocks():
             parts = _COMMAND.split(body)[1:]
             shown = parts[1::2] if language == "console" else [""] * len(parts[1::2])
             if parts:
-                yield pytest.param(list(zip(parts[::2], shown, strict=True)), id=f"{page.stem}-{number}")
+                marks = () if page.stem == "README" else pytest.mark.slow  # `make manual`
+                yield pytest.param(list(zip(parts[::2], shown, strict=True)), id=f"{page.stem}-{number}", marks=marks)
 
 
 @pytest.fixture
