@@ -15,8 +15,9 @@ from projects import FORMATS, HOSTILE_FILE, MODEL, diagnose, evidence, rendered,
 
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import Span
+from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.progress import Gap
-from torchdoctor.records.report import Excerpt, Family, Finding, Report, Severity, TargetReport
+from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.reporters import charts
 
 pytestmark = pytest.mark.xdist_group("ci-formats")

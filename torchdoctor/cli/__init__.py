@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from torchdoctor import __version__
-from torchdoctor.cli.terminal import plain_errors
+from torchdoctor.cli.endings import plain_errors
 
 _COMMANDS = ("check", "run", "memplan", "init", "explain", "env")
 

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from torchdoctor import rules
-from torchdoctor.cli import options
+from torchdoctor.cli.completion import completing
 from torchdoctor.reporters import rule_pages
 from torchdoctor.reporters.console import console_for
 
-_RULES = options.completing(lambda: (rule.name for rule in rules.every()))
+_RULES = completing(rules.names)
 
 
 def explain(

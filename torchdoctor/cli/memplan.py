@@ -9,6 +9,7 @@ from typer import Option
 
 from torchdoctor import config
 from torchdoctor.cli import options, terminal
+from torchdoctor.cli.completion import completing
 from torchdoctor.diagnosis import plans
 from torchdoctor.planning import planner, scenarios
 from torchdoctor.records import scenario as choices
@@ -21,7 +22,7 @@ MOST_STEPS = 1000
 
 
 def _one_of(names: Sequence[str], help: str) -> Any:
-    return Option(metavar="NAME", help=f"{help}: {', '.join(names)}.", autocompletion=options.completing(lambda: names))
+    return Option(metavar="NAME", help=f"{help}: {', '.join(names)}.", autocompletion=completing(lambda: names))
 
 
 def _count(help: str, most: int = scenarios.LARGEST_SIZE) -> Any:

@@ -1,11 +1,11 @@
 """The options that commands share, and how their text is read."""
 
-from collections.abc import Callable, Iterable
 from typing import Annotated
 
 from typer import Option
 
 from torchdoctor import reporters
+from torchdoctor.cli.completion import completing
 from torchdoctor.config import values
 from torchdoctor.config.values import MAX_STEPS, check_spelling, words
 from torchdoctor.diagnosis.policy import known_names
@@ -15,16 +15,6 @@ from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import parse_size
 
 __all__ = ["check_spelling", "words"]
-
-
-def completing(choices: Callable[[], Iterable[str]]) -> Callable[[str], list[str]]:
-    """For the shell: complete the last word of a list."""
-
-    def complete(incomplete: str) -> list[str]:
-        done, comma, last = incomplete.rpartition(",")
-        return [f"{done}{comma}{choice}" for choice in choices() if choice.startswith(last)]
-
-    return complete
 
 
 Init = Annotated[str | None, Option(metavar="ARGS", help='Constructor arguments: "d_model=64, heads=4".')]

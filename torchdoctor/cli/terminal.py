@@ -1,7 +1,6 @@
-"""What every command does with the terminal: progress, errors, and where reports go."""
+"""What a diagnosing command does with the terminal: progress, and where reports go."""
 
 import contextlib
-import functools
 import io
 import os
 import sys
@@ -9,46 +8,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import typer
 
 from torchdoctor import reporters
+from torchdoctor.cli.endings import until_the_reader_leaves
 from torchdoctor.config import Settings
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Detail, Report
 from torchdoctor.reporters.console import console_for, text
 from torchdoctor.source.paths import shown
-from torchdoctor.supervisor.pool import WorkerError
-
-INTERRUPTED = 130
-
-
-def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def run(*args: Any, **kwargs: Any) -> None:
-        try:
-            with _until_the_reader_leaves():
-                command(*args, **kwargs)
-        except (UsageError, WorkerError) as error:
-            console_for(sys.stderr).print(text(("error: ", "bold red"), str(error)))
-            raise typer.Exit(2) from None
-        except KeyboardInterrupt:
-            print("interrupted", file=sys.stderr)
-            raise typer.Exit(INTERRUPTED) from None
-
-    return run
-
-
-@contextlib.contextmanager
-def _until_the_reader_leaves() -> Iterator[None]:
-    """`| head` closes the pipe early, which changes neither the exit status nor the other reports."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class Destinations:
@@ -85,7 +53,7 @@ class Destinations:
     def deliver(self, report: Report | PlanReport) -> None:
         if self._format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        with _until_the_reader_leaves():
+        with until_the_reader_leaves():
             self._write(replace(report, detail=self._detail), sys.stdout)
         for write, path in self._files:
             try:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from torchdoctor import rules
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Fault, Related, Severity
 from torchdoctor.records.progress import Given, Mentioned
-from torchdoctor.records.report import Fault, Finding, Related, Severity
+from torchdoctor.records.report import Finding
 from torchdoctor.source import reading
 
 MAX_RELATED = 3

@@ -10,7 +10,8 @@ from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.adoption import Comparison, Footprint
 from torchdoctor.records.common import Observation
 from torchdoctor.records.evidence import Evidence, Sighting
-from torchdoctor.records.report import Finding, Hidden, Report, Severity, TargetReport
+from torchdoctor.records.fault import Severity
+from torchdoctor.records.report import Finding, Hidden, Report, TargetReport
 
 
 @dataclass

@@ -7,10 +7,11 @@ from torchdoctor.diagnosis import judging, summary
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.job import Options, Target
 from torchdoctor.records.memory import Parameters
 from torchdoctor.records.plan import Plan, PlanReport
-from torchdoctor.records.report import Family, Finding, Severity, Status, TargetReport, Verdict
+from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
 from torchdoctor.records.units import format_size
 from torchdoctor.source import reading
 from torchdoctor.source.paths import is_library

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torchdoctor import rules
 from torchdoctor.diagnosis.baseline import Baseline
 from torchdoctor.records.common import UsageError, unknown_name
-from torchdoctor.records.report import Family, Finding, Severity, TargetReport
+from torchdoctor.records.fault import Family, Severity
+from torchdoctor.records.report import Finding, TargetReport
 
 
 @functools.cache

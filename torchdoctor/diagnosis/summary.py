@@ -7,11 +7,12 @@ from torchdoctor.planning import judgement
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.job import Options
 from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Gap, Given, OnDevice, Remark, Resolved
-from torchdoctor.records.report import Family, Finding, Severity, Status, TargetReport, Verdict
+from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
 from torchdoctor.records.structure import ModuleTree
 
 

@@ -10,6 +10,10 @@ class UsageError(Exception):
     """A mistake in what the user asked for. Its text is the whole message."""
 
 
+class WorkerError(Exception):
+    """No job can run, most often because torch cannot be imported."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], advice: str) -> UsageError:
     close = difflib.get_close_matches(name, list(known), n=1)
     return UsageError(f"unknown {kind} `{name}`: " + (f"did you mean `{close[0]}`?" if close else advice))

@@ -1,11 +1,11 @@
 """The result of a diagnosis, with all that a reporter needs."""
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import TYPE_CHECKING, Literal
 
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
+from torchdoctor.records.fault import Family, Related, Severity
 from torchdoctor.records.loop import Course
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given
@@ -13,48 +13,6 @@ from torchdoctor.records.structure import ModuleTree
 
 if TYPE_CHECKING:  # a plan's report holds one of these in turn
     from torchdoctor.records.plan import Memory
-
-
-class Family(str, Enum):
-    MEMORY = "memory"
-    DEVICE = "device"
-    NUMERICS = "numerics"
-    BATCH = "batch"
-    GRADIENT = "gradient"
-    MODE = "mode"
-    CRASH = "crash"
-    SUPPRESSION = "suppression"
-
-
-class Severity(str, Enum):
-    ERROR = "error"
-    WARNING = "warning"
-    NOTE = "note"
-
-    @property
-    def rank(self) -> int:
-        """0 is the gravest."""
-        return list(Severity).index(self)
-
-
-@dataclass(frozen=True)
-class Related:
-    at: Span | None
-    message: str
-
-
-@dataclass(frozen=True)
-class Fault:
-    """What a rule says. `at` is the cause; None stands for the model's own definition."""
-
-    message: str
-    at: Span | None
-    help: str
-    label: str = ""
-    notes: tuple[str, ...] = ()
-    related: tuple[Related, ...] = ()
-    severity: Severity = Severity.ERROR
-    for_any_input: bool = False  # so a guessed input does not weaken it
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
-from torchdoctor.records.report import Finding, Report, Severity, TargetReport
+from torchdoctor.records.fault import Severity
+from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import count_of
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torchdoctor.records.common import unknown_name
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.fault import Family, Fault
 
 Check = Callable[[Evidence], Iterable[Fault]]
 
@@ -47,14 +47,17 @@ def rule(family: Family) -> Callable[[Check], Check]:
 
 
 @functools.cache
+def names() -> tuple[str, ...]:
+    return tuple(file.name.replace("_", "-") for file in pkgutil.iter_modules(__path__) if file.name[0] != "_")
+
+
+@functools.cache
 def every() -> tuple[Rule, ...]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return tuple(sorted(_rules.values(), key=lambda found: (list(Family).index(found.family), found.name)))
+    return tuple(sorted(map(named, names()), key=lambda found: (list(Family).index(found.family), found.name)))
 
 
 def named(name: str) -> Rule:
-    known = {found.name: found for found in every()}
-    if name not in known:
-        raise unknown_name("rule", name, known, "`torchdoctor explain` lists them")
-    return known[name]
+    if name not in names():
+        raise unknown_name("rule", name, names(), "`torchdoctor explain` lists them")
+    importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    return _rules[name]

@@ -1,7 +1,7 @@
 """How a NaN or Inf is described, whatever input provoked it."""
 
+from torchdoctor.records.fault import Fault, Related, Severity
 from torchdoctor.records.numerics import NonFinite
-from torchdoctor.records.report import Fault, Related, Severity
 from torchdoctor.source import places
 
 _REMEDIES = {

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from torchdoctor.records.fault import Fault, Severity
 from torchdoctor.records.precision import Asker
-from torchdoctor.records.report import Fault, Severity
 
 
 def weighed(fault: Fault, dtype: str, asked_by: Asker) -> Fault:

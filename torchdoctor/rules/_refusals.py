@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Refusal, RefusalKind
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Fault, Related, Severity
+from torchdoctor.records.fault import Fault, Related, Severity
 
 
 def faults(evidence: Evidence, kind: RefusalKind, severity: Severity = Severity.ERROR) -> Iterator[Fault]:

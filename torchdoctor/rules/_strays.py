@@ -2,7 +2,7 @@
 
 from torchdoctor.records.device import Holder, HolderKind, Mismatch, Unregistered
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Related
+from torchdoctor.records.fault import Related
 
 
 def holders(evidence: Evidence, *kinds: HolderKind) -> list[Holder]:

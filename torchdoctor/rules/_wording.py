@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchdoctor.records.common import Operation, Weight
-from torchdoctor.records.report import Related
+from torchdoctor.records.fault import Related
 from torchdoctor.records.units import listing
 
 

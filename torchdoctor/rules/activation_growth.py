@@ -17,8 +17,8 @@ layers costs as much as that many separate layers. The memory comes back after e
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.memory import Growth, Iterations, Repeats
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.rules import rule
 

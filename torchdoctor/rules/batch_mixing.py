@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.batch import Mixing
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault, Related, Severity
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.rules import rule
 
 

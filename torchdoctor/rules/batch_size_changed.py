@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.batch import Refolded
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.rules import rule
 
 

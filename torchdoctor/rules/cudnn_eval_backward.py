@@ -15,7 +15,7 @@ training mode". The CPU does not mind.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.rules import _refusals, rule
 
 

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import CudnnOutputChanged
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import InplaceBreak
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 

@@ -15,8 +15,8 @@ before a ReLU, and each waits for the other for ever.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import DeadInitialisation
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 

@@ -16,8 +16,8 @@ import math
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.precision import Disagreement
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import rule
 
 

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Mismatch
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.records.loop import DroppedMove
-from torchdoctor.records.report import Family, Fault, Related
 from torchdoctor.rules import _strays, rule
 
 

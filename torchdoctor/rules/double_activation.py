@@ -15,8 +15,8 @@ import re
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.mode import Squashed
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 

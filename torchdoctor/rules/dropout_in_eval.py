@@ -15,8 +15,8 @@ code speaks of Monte Carlo dropout or uncertainty, this is a note.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.mode import DropoutInEval
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import rule
 
 

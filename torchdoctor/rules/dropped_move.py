@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.device import Mismatch, Refusal
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import DroppedMove
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import _strays, rule
 
 

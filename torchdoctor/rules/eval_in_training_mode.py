@@ -18,8 +18,8 @@ passes over one input, or code that speaks of Monte Carlo dropout, get a note.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import ModeSlip
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import rule
 
 

@@ -17,8 +17,8 @@ need more memory than training, and whatever keeps a result keeps its graph. One
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.loop import UnusedGraph
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.rules import rule
 

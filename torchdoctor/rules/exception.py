@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault, Related
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.rules import rule
 from torchdoctor.rules.oversized_tensor import oversized
 

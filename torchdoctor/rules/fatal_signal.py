@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.crash import Died
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.rules import rule
 
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE"}

@@ -14,8 +14,8 @@ is a warning when the value is born in your own arithmetic, and a note inside on
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import _births, rule
 
 

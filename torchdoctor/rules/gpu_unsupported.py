@@ -14,7 +14,7 @@ CUDA cannot multiply integer matrices, a generator serves only its own device, a
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.rules import _refusals, rule
 
 

@@ -16,8 +16,8 @@ target or a frozen part, a `detach` or `no_grad` is a note.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.gradient import GraphCut
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import _wording, rule
 
 _OR_FREEZE = "; if they should not learn, say so with `requires_grad_(False)`"

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.gradient import CarriedGraph
-from torchdoctor.records.report import Family, Fault, Related
 from torchdoctor.rules import rule
 
 

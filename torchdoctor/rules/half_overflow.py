@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
 from torchdoctor.records.precision import HalfNonFinite
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import _births, _halves, rule
 
 

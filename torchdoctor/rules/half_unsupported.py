@@ -15,8 +15,8 @@ autocast in that dtype or `--autocast` asks for it.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.precision import HalfRefused
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _halves, rule
 
 

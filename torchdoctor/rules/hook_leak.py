@@ -15,8 +15,8 @@ Every earlier hook still runs, so each step is slower than the last, and whateve
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.memory import HookGrowth
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import rule
 
 

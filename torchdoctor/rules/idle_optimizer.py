@@ -19,8 +19,8 @@ copy. A schedule that warms up from zero is not reported.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import IdleOptimizer
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.records.units import count_of
 from torchdoctor.rules import rule
 

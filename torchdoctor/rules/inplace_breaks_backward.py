@@ -17,8 +17,8 @@ output.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import InplaceBreak
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 

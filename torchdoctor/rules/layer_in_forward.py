@@ -15,8 +15,8 @@ call misses it.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.gradient import BuiltInForward
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import rule
 
 

@@ -15,8 +15,8 @@ axis just there, are not reported.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.loop import Broadcast
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.adoption import Comparison
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault, Related
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.units import format_size
 from torchdoctor.rules import rule
 

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.memory import Growth
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.records.units import count_of, format_size
 from torchdoctor.rules import rule
 

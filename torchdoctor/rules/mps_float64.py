@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Refusal
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.rules import _wording, rule
 
 

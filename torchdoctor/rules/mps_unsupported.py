@@ -14,7 +14,7 @@ tables, and a newer torch may have the kernel, so this is a warning.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.rules import _refusals, rule
 
 

@@ -15,8 +15,8 @@ reported.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
-from torchdoctor.records.report import Family, Fault, Severity
 from torchdoctor.rules import _births, rule
 
 

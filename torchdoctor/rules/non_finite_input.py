@@ -15,8 +15,8 @@ or the weights.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.numerics import NonFiniteInput
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import rule
 
 

@@ -17,8 +17,8 @@ from dataclasses import asdict
 
 from torchdoctor.planning import judgement
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.memory import Growth, StepPeak
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.records.scenario import SCRIPT_STEPS
 from torchdoctor.records.units import format_size
 from torchdoctor.rules import rule

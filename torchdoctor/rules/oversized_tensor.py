@@ -16,8 +16,8 @@ that pairs every row with every other. torchdoctor sizes the tensor without allo
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.memory import LargeTensor, Parameters
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.records.units import GIB, format_size
 from torchdoctor.rules import rule
 

@@ -21,8 +21,8 @@ training mode are not reported.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import ModeSlip
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import rule
 
 

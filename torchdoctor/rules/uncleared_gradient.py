@@ -17,8 +17,8 @@ Accumulation, where several backward passes go into one step and are then cleare
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.loop import Uncleared
-from torchdoctor.records.report import Family, Fault, Related
 from torchdoctor.rules import _wording, rule
 
 

@@ -14,8 +14,8 @@ loads a checkpoint, which may fill it.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.numerics import Uninitialised
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.records.units import listing
 from torchdoctor.rules import rule
 

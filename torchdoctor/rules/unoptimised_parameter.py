@@ -16,8 +16,8 @@ like.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import Unoptimised
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import _wording, rule
 
 

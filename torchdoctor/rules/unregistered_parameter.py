@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.rules import _strays, rule
 
 

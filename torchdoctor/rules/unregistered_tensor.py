@@ -15,8 +15,8 @@ from collections.abc import Iterator
 
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import CarriedGraph
-from torchdoctor.records.report import Family, Fault
 from torchdoctor.rules import _strays, rule
 
 

@@ -16,8 +16,8 @@ waits for every gradient. It is a note when other code refers to the layer, in a
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.gradient import Idle
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.records.units import listing
 from torchdoctor.rules import _wording, rule
 

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from torchdoctor.records.adoption import IdleSuppression
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.report import Family, Fault, Severity
+from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.units import listing
 from torchdoctor.rules import rule
 

@@ -16,8 +16,8 @@ softmax over an axis of size 1, and reading only the last step of a bidirectiona
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
+from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.gradient import ZeroGradient
-from torchdoctor.records.report import Family, Fault, Related, Severity
 from torchdoctor.rules import _wording, rule
 
 

@@ -1,8 +1,9 @@
 """Ask a worker what torch makes of this machine."""
 
+from torchdoctor.records.common import WorkerError
 from torchdoctor.records.job import Job, Target
 from torchdoctor.records.progress import Hardware
-from torchdoctor.supervisor.pool import Pool, WorkerError
+from torchdoctor.supervisor.pool import Pool
 
 
 def inspect_hardware() -> Hardware:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchdoctor import system
 from torchdoctor.records import wire
-from torchdoctor.records.common import Observation
+from torchdoctor.records.common import Observation, WorkerError
 from torchdoctor.records.crash import Died
 from torchdoctor.records.job import Job, Target
 from torchdoctor.records.loop import Printed
@@ -25,10 +25,6 @@ from torchdoctor.supervisor.stacks import innermost_user_frame
 POLL_SECONDS = 0.004
 STACK_SECONDS = 0.2
 MAX_OUTPUT = 64 * MIB
-
-
-class WorkerError(Exception):
-    """No job can run, most often because torch cannot be imported."""
 
 
 @dataclass

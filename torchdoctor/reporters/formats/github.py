@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from torchdoctor.records.common import Span, UsageError
+from torchdoctor.records.fault import Severity
 from torchdoctor.records.plan import PlanReport
-from torchdoctor.records.report import Report, Severity
+from torchdoctor.records.report import Report
 from torchdoctor.records.units import MIB
 from torchdoctor.reporters import hosted, wording
 from torchdoctor.reporters.console import printable

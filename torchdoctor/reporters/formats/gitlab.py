@@ -4,8 +4,9 @@ import json
 from typing import Any, TextIO
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.fault import Severity
 from torchdoctor.records.plan import PlanReport
-from torchdoctor.records.report import Report, Severity
+from torchdoctor.records.report import Report
 from torchdoctor.reporters import hosted, wording
 from torchdoctor.reporters.console import printable
 

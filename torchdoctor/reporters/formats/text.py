@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.fault import Severity
 from torchdoctor.records.plan import PlanReport
-from torchdoctor.records.report import Excerpt, Finding, Report, Severity, TargetReport
+from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.records.structure import ModuleTree
 from torchdoctor.records.units import count_of
 from torchdoctor.reporters import plan_text, vitals, wording
