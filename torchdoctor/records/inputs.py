@@ -4,6 +4,7 @@ import ast
 import re
 import shlex
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from torchdoctor.records.common import UsageError
@@ -43,7 +44,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One argument of forward: a TensorSpec, a literal, or tuples, lists and dicts of them."""
+    """One argument of forward: a TensorSpec, a literal, or tuples, lists, dicts and namespaces of them."""
 
     name: str | None
     value: Any
@@ -82,6 +83,8 @@ def _value(node: ast.expr) -> Any:
             return list(map(_value, items))
         case ast.Dict(keys=keys, values=values):
             return {ast.literal_eval(key): _value(value) for key, value in zip(keys, values, strict=True) if key}
+        case ast.Call(func=ast.Name(id="namespace"), args=[], keywords=fields):
+            return SimpleNamespace(**{field.arg: _value(field.value) for field in fields if field.arg})
     return ast.literal_eval(node)
 
 

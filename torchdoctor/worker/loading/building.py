@@ -111,22 +111,14 @@ class Builder:
         for name, node in (*zip(names, positional, strict=False), *((k.arg, k.value) for k in call.keywords)):
             with contextlib.suppress(Exception, SystemExit), impatient():
                 value = self.session.evaluate(node, self.candidate.statement)
-                is_empty = isinstance(value, int | list | dict) and not value
-                if not (is_empty and self._lacks_data([node])):
+                is_empty = type(value) in (int, list, dict) and not value
+                if not (is_empty and self.session.lacks_data([node], self.candidate.statement)):
                     values.update({name: value} if name else value)
         return [], values
 
     def has_unfinished_arguments(self) -> bool:
-        return self.candidate.call is not None and self._lacks_data(syntax.arguments_of(self.candidate.call))
-
-    def _lacks_data(self, nodes: list[ast.expr]) -> bool:
-        """As `dataset.vocab` does, if `dataset.load()` failed or was left out."""
-        if (where := self.candidate.statement) is None:
-            return False
-        names = {name for node in nodes for name in syntax.names_read_now(node)}
-        earlier = (each.node for each in self._program.statements[: where.position] if each.scope is where.scope)
-        calls = (node.value for node in earlier if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
-        return any(syntax.root_name(c.func) in names for c in calls) or bool(self.session.failed_before(nodes, where))
+        call = self.candidate.call
+        return call is not None and self.session.lacks_data(syntax.arguments_of(call), self.candidate.statement)
 
     def _from_text(self, init: str) -> tuple[Any, dict[str, Any]]:
         call = reading.parse_arguments(init)

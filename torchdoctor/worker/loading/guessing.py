@@ -155,7 +155,7 @@ class _Guesser:
             self._depth -= 1
 
     def _value(self, name: str, annotation: str, tree: ast.AST, namespace: dict[str, Any]) -> str:
-        uses, learned = Uses(name, tree), self._lessons.kinds.get(name)
+        uses, learned = Uses(name, _where_it_means_the_same(name, tree)), self._lessons.kinds.get(name)
         guess = (
             self._of_kind(learned, name, uses, namespace) if learned else self._first(name, annotation, uses, namespace)
         )
@@ -236,6 +236,16 @@ class _Guesser:
         if uses.keys:
             return "{" + ", ".join(f"{key!r}: {value}" for key, value in fields.items()) + "}"
         return f"namespace({', '.join(f'{key}={value}' for key, value in fields.items())})"
+
+
+def _where_it_means_the_same(name: str, tree: ast.AST) -> ast.AST:
+    """A class, less the methods that take an argument of their own by this name."""
+
+    def has_its_own(node: ast.stmt) -> bool:
+        is_method = isinstance(node, ast.FunctionDef) and node.name != "__init__"
+        return is_method and any(isinstance(inner, ast.arg) and inner.arg == name for inner in ast.walk(node))
+
+    return ast.Module([n for n in tree.body if not has_its_own(n)], []) if isinstance(tree, ast.ClassDef) else tree
 
 
 def _own_classes(namespace: dict[str, Any]) -> dict[str, type]:

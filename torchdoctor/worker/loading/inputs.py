@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -99,7 +100,8 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
         mapped = copy.copy(value)
         mapped.update((key, map_leaves(item, change)) for key, item in value.items())
         return mapped
-    if not isinstance(value, torch.Tensor | nn.Module | TensorSpec) and next(tensors_within(value), None) is not None:
+    may_hold = not isinstance(value, torch.Tensor | nn.Module | TensorSpec)
+    if isinstance(value, SimpleNamespace) or (may_hold and next(tensors_within(value), None) is not None):
         holder = copy.copy(value)
         vars(holder).update(map_leaves(vars(value), change))
         return holder

@@ -3,23 +3,9 @@
 import torch
 from torch import nn
 
-from torchdoctor.records.scenario import Scenario
 from torchdoctor.worker import compat
 from torchdoctor.worker.loading import independence, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.sizing.blocks import CannotApply
-
-
-def applied(inputs: Inputs, axis: int | None, scenario: Scenario) -> Inputs:
-    """The inputs of one forward."""
-    if scenario.seq_len:
-        inputs = _with_length(inputs, axis, scenario.seq_len)
-    if scenario.batch or scenario.accumulate > 1:
-        inputs = _with_batch(inputs, axis, -(-(scenario.batch or batch_of(inputs, axis) or 1) // scenario.accumulate))
-    if scenario.dtype:
-        dtype = getattr(torch, scenario.dtype)
-        inputs = inputs.changed(lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-    return inputs
 
 
 def batch_axis(model: nn.Module, inputs: Inputs) -> int | None:
@@ -39,9 +25,17 @@ def batch_of(inputs: Inputs, axis: int | None) -> int | None:
     return None if lead is None or axis is None else int(lead.shape[axis])
 
 
-def _with_batch(inputs: Inputs, axis: int | None, size: int) -> Inputs:
-    if axis is None or (count := batch_of(inputs, axis)) is None:
-        raise CannotApply('the inputs have no batch axis: give one, as in --input "f32[B=8,10]"')
+def length_of(inputs: Inputs, axis: int | None) -> int | None:
+    """The sequence axis is the first beside the batch axis, in ids of two axes or features of three."""
+    lead = independence.lead_of(inputs)
+    if lead is None or axis is None or lead.dim() not in (2, 3) or (lead.dim() == 2 and lead.is_floating_point()):
+        return None
+    return int(lead.shape[int(axis == 0)])
+
+
+def with_batch(inputs: Inputs, axis: int, size: int) -> Inputs:
+    """Cut or repeat the samples."""
+    count = batch_of(inputs, axis)
 
     def resize(name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_square_mask = vocabulary.role_of(name) == "mask" and tensor.dim() == 2 and len(set(tensor.shape)) == 1
@@ -52,13 +46,9 @@ def _with_batch(inputs: Inputs, axis: int | None, size: int) -> Inputs:
     return inputs if size == count else inputs.changed(resize)
 
 
-def _with_length(inputs: Inputs, axis: int | None, length: int) -> Inputs:
-    """The sequence axis is the first beside the batch axis."""
-    lead = independence.lead_of(inputs)
-    if lead is None or axis is None or lead.dim() not in (2, 3) or (lead.dim() == 2 and lead.is_floating_point()):
-        raise CannotApply("--seq-len needs ids of two axes or features of three: give other sizes with --input")
-    along = int(axis == 0)
-    old, batch = lead.shape[along], lead.shape[axis]
+def with_length(inputs: Inputs, axis: int, length: int) -> Inputs:
+    """Cut or repeat the steps. Masks and lengths follow."""
+    along, old, batch = int(axis == 0), length_of(inputs, axis), batch_of(inputs, axis)
 
     def resize(name: str, tensor: torch.Tensor) -> torch.Tensor:
         role = vocabulary.role_of(name)

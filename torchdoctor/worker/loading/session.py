@@ -104,6 +104,16 @@ class Session:
             if not (each.is_import or isinstance(each.node, syntax.DEFINITIONS))
         ]
 
+    def lacks_data(self, nodes: list[ast.expr], where: Statement | None) -> bool:
+        """As `dataset.vocab` does, if `dataset.load()` failed or was left out."""
+        if where is None:
+            return False
+        names = {name for node in nodes for name in syntax.names_read_now(node)}
+        earlier = (each for each in self.program.statements[: where.position] if each.scope is where.scope)
+        left_out = (each.node for each in earlier if each not in self._attempted)
+        calls = (node.value for node in left_out if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
+        return any(syntax.root_name(call.func) in names for call in calls) or bool(self.failed_before(nodes, where))
+
     def skipped_endings(self) -> list[siblings.Skipped]:
         """Where Python itself would never have got past, had it run the file from the top."""
         last = max((s.position for s in self._attempted if s.scope is self.program.top), default=0)

@@ -12,7 +12,7 @@ from torchdoctor.records.job import Recipe
 from torchdoctor.records.units import GIB, MIB
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
-from torchdoctor.worker.loading import examples, independence, vocabulary
+from torchdoctor.worker.loading import examples, resizing, vocabulary
 from torchdoctor.worker.loading.building import Builder
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.pristine import Pristine
@@ -86,7 +86,7 @@ class Subject:
         else:
             inputs = Inputs.from_specs(model, map(parse_input, recipe.inputs))
         inputs = with_batch_of(inputs, recipe.batch) if recipe.batch else inputs
-        inputs = with_length_of(inputs, recipe.length) if recipe.length else inputs
+        inputs = resizing.with_length(inputs, inputs.batch_axis or 0, recipe.length) if recipe.length else inputs
         return cls(builder, replace(recipe, fits=fits), model, inputs)
 
     def __post_init__(self) -> None:
@@ -125,30 +125,11 @@ class Subject:
 
 def with_batch_of(inputs: Inputs, size: int) -> Inputs:
     """Cut or repeat the samples. Those without values get some."""
-    lead, axis = independence.lead_of(inputs), inputs.batch_axis or 0
-    assert lead is not None
-    count = lead.shape[axis]
 
-    def resize(_: str, tensor: torch.Tensor) -> torch.Tensor:
-        along = next((a for a in (axis, 0, 1) if a < tensor.dim() and tensor.shape[a] == count), None)
-        if along is None:
+    def filled(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        if has_values([tensor]):
             return tensor
-        picked = tensor.detach().index_select(along, torch.arange(size, device=tensor.device) % count)
-        if not has_values([picked]):
-            picked = torch.rand_like(picked) if picked.is_floating_point() else torch.zeros_like(picked)
-        return picked.requires_grad_(tensor.requires_grad)
+        values = torch.rand_like(tensor) if tensor.is_floating_point() else torch.zeros_like(tensor)
+        return values.requires_grad_(tensor.requires_grad)
 
-    return inputs.changed(resize)
-
-
-def with_length_of(inputs: Inputs, length: int) -> Inputs:
-    """Cut the axis beside the batch, in every tensor where it is as long as in the first."""
-    lead, axis = independence.lead_of(inputs), 0 if inputs.batch_axis else 1
-    full = lead.shape[axis] if lead is not None and lead.dim() > 1 else 0
-
-    def cut(_: str, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dim() < 2 or tensor.shape[axis] != full or full <= length:
-            return tensor
-        return tensor.detach().narrow(axis, 0, length).contiguous().requires_grad_(tensor.requires_grad)
-
-    return inputs.changed(cut)
+    return resizing.with_batch(inputs, inputs.batch_axis or 0, size).changed(filled)

@@ -7,9 +7,10 @@ import keyword
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchdoctor.records.inputs import TensorSpec
 from torchdoctor.source import reading
@@ -99,12 +100,18 @@ def _stated_sides(model: nn.Module) -> tuple[int, ...] | None:
 
 
 def _bundles(model: nn.Module, name: str, leads: list[TensorSpec]) -> list[Any]:
-    """Where forward reads `batch["image"]` or `batch[0]`, or unpacks it. A tensor would often pass for that tuple."""
+    """Where forward reads `batch["image"]`, `batch.text` or `batch[0]`, or unpacks it. A tensor may pass for one."""
     uses = Uses(name, arguments.source_tree(type(model).forward), until_rebound=True)
-    if uses.keys:
-        first, *others = sorted(uses.keys, key=lambda key: vocabulary.role_of(key) not in ("image", "tokens", "any"))
+    fields = [
+        attribute for attribute in uses.attributes if not hasattr(Tensor, attribute) and not hasattr(dict, attribute)
+    ]
+    if uses.keys or fields:
+        first, *others = sorted(
+            uses.keys or fields, key=lambda key: vocabulary.role_of(key) not in ("image", "tokens", "any")
+        )
         leads = {"tokens": [TOKENS], "image": [IMAGE]}.get(vocabulary.role_of(first), []) + leads
-        return [{first: lead, **{key: _member(key, lead) for key in others}} for lead in leads]
+        bundles = [{first: lead, **{key: _member(key, lead) for key in others}} for lead in leads]
+        return bundles if uses.keys else [SimpleNamespace(**bundle) for bundle in bundles]
     if uses.attributes or not (uses.length or uses.indexed):
         return []
     names = uses.unpacked_into[1:] or [""] * max(uses.length - 1, 1)

@@ -9,8 +9,9 @@ from torchdoctor.records.job import Recipe
 from torchdoctor.records.progress import Remark
 from torchdoctor.records.units import MIB
 from torchdoctor.worker import channel
+from torchdoctor.worker.loading import resizing
 from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.loading.subject import Subject, weight_bytes, with_length_of, working_limit
+from torchdoctor.worker.loading.subject import Subject, weight_bytes, working_limit
 from torchdoctor.worker.loading.trial import thrifty
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -40,8 +41,8 @@ class _Effort(Observer):
 def assess(subject: Subject) -> Recipe:
     """The subject's recipe, knowing whether it is heavy, and whether it can be probed with values at all."""
     effort = _effort_of(subject, subject.inputs)
-    has_lengths = any(tensor.dim() == 1 and not tensor.is_floating_point() for _, tensor in subject.inputs.tensors())
-    if effort.operators > MAX_OPERATORS and not has_lengths:
+    length = resizing.length_of(subject.inputs, subject.inputs.batch_axis or 0) or 0
+    if effort.operators > MAX_OPERATORS and length > SHORT_SEQUENCE:
         effort = _shorten(subject, effort)
     size = effort.bytes + weight_bytes(subject.model)
     fits = subject.recipe.fits and effort.products <= MAX_PRODUCTS and effort.bytes <= working_limit()
@@ -56,7 +57,7 @@ def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
 
 def _shorten(subject: Subject, effort: _Effort) -> _Effort:
     """Give the subject shorter sequences, if it takes them and that halves its work."""
-    short = with_length_of(subject.inputs, SHORT_SEQUENCE)
+    short = resizing.with_length(subject.inputs, subject.inputs.batch_axis or 0, SHORT_SEQUENCE)
     try:
         lighter = _effort_of(subject, short)
     except Exception as error:

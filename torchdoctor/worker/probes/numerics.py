@@ -8,6 +8,7 @@ from torch import nn
 
 from torchdoctor.records.numerics import NonFinite, NonFiniteInput
 from torchdoctor.records.progress import Gap
+from torchdoctor.source import places
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.loading import independence, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
@@ -40,7 +41,11 @@ def probe(subject: Subject) -> bool:
     """Whether the outputs are finite on ordinary inputs."""
     channel.stage("looking for NaN")
     if found := _hunt(subject, subject.inputs):
-        channel.send(found)
+        if subject.recipe.init_guessed and found.born.layer is None and not found.in_backward:
+            born = f"`{found.born.title}` ({places.line(found.born.at)})" if found.born.at else "the constructor"
+            channel.send(Gap(f"the guessed arguments give {found.value} in {born}: give your own with --init"))
+        else:
+            channel.send(found)
         return found.in_backward
     channel.stage("trying edge inputs")
     for edge, inputs in _edges(subject):

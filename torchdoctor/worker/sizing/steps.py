@@ -11,10 +11,11 @@ from torchdoctor.records.allocations import Traced
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import HOST, machine
-from torchdoctor.worker.loading import failures, vocabulary
+from torchdoctor.worker.loading import failures, resizing, vocabulary
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.subject import weight_bytes
-from torchdoctor.worker.sizing import blocks, loop, parallel, resizing
+from torchdoctor.worker.sizing import blocks, loop, parallel
+from torchdoctor.worker.sizing.blocks import CannotApply
 from torchdoctor.worker.sizing.doubts import Doubts
 from torchdoctor.worker.tracing import holdings
 from torchdoctor.worker.tracing.tracer import tracer
@@ -24,7 +25,7 @@ from torchdoctor.worker.weightless.recorder import Recorder
 def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> Traced:
     host_bytes, axis = weight_bytes(model), resizing.batch_axis(model, inputs)
     batch = scenario.batch or resizing.batch_of(inputs, axis)
-    inputs = resizing.applied(inputs, axis, scenario)
+    inputs = _resized(inputs, axis, scenario)
     if scenario.dtype:
         model.to(getattr(torch, scenario.dtype))
     count, size = weigh([model])
@@ -49,6 +50,23 @@ def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> T
     assumptions += doubts.assumptions()
     traced = Traced(machine.kind, log, count, size, host_bytes, tuple(assumptions), doubts.saw_bfloat16)
     return replace(traced, stopped=stopped, batch=batch, inputs=inputs.describe(), checkpointing=code)
+
+
+def _resized(inputs: Inputs, axis: int | None, scenario: Scenario) -> Inputs:
+    """The inputs of one forward."""
+    if scenario.seq_len:
+        if axis is None or resizing.length_of(inputs, axis) is None:
+            raise CannotApply("--seq-len needs ids of two axes or features of three: give other sizes with --input")
+        inputs = resizing.with_length(inputs, axis, scenario.seq_len)
+    if scenario.batch or scenario.accumulate > 1:
+        if axis is None:
+            raise CannotApply('the inputs have no batch axis: give one, as in --input "f32[B=8,10]"')
+        batch = scenario.batch or resizing.batch_of(inputs, axis) or 1
+        inputs = resizing.with_batch(inputs, axis, -(-batch // scenario.accumulate))
+    if scenario.dtype:
+        dtype = getattr(torch, scenario.dtype)
+        inputs = inputs.changed(lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    return inputs
 
 
 def reason_for(error: BaseException) -> str:

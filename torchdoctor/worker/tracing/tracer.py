@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing import elements, layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of
 from torchdoctor.worker.tracing.storages import facts, ledger
 
@@ -156,6 +156,8 @@ class _Calls(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _INERT:
             return function(*args, **kwargs)
+        if function is elements.SET_ITEM and not tracer.running.modules and elements.set_quietly(*args):
+            return None
         if answer := tracer.answers.get(function):
             with compat.functions_off():
                 return answer(function, *args, **kwargs)

@@ -13,7 +13,8 @@ from torchdoctor.records.gradient import GraphCut, Idle, ZeroGradient
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel
 from torchdoctor.worker.observers.flow import Cut, Flow
-from torchdoctor.worker.probes import gradients, stepping
+from torchdoctor.worker.probes import gradients
+from torchdoctor.worker.probes.learning import dead_part, output_axes, stepping
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.models import is_loaded, owner_of, weight_of
 from torchdoctor.worker.script.updates import Update, parameters_of
@@ -163,13 +164,11 @@ class Reach(Watcher):
                 continue
             if zero is None and (update.step > 1 or parameter.dim() < 2 or id(parameter) not in self._followed):
                 continue
-            axes = (
-                [] if self._flow.is_picked_from(parameter) else gradients.output_axes(owner_of(model, name), gradient)
-            )
+            axes = [] if self._flow.is_picked_from(parameter) else output_axes(owner_of(model, name), gradient)
             with unobserved():
                 rows = stepping.any_along(gradient, *axes[:1]) | (zero.rows if zero else False)
                 is_dead = not rows.any()
-            part = gradients.dead_part(rows, axes[0], parameter.shape) if axes and parameter.numel() else None
+            part = dead_part(rows, axes[0], parameter.shape) if axes and parameter.numel() else None
             self._zero.pop(id(parameter), None)
             if is_dead or part:
                 used, steps = place_of(self._flow.first_use(parameter)), zero.steps + 1 if zero else 1
