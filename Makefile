@@ -33,10 +33,11 @@ docs: $(READY)  ## Write docs/rules.md from the rules' docstrings
 manual: $(READY)  ## Run the commands of every page under docs/; `make test` runs the README's
 	$(BIN)/pytest -n 2 -q -m slow tests/test_manual.py
 
+# pip compiles on one core. torch ships a file that only a newer Python can compile.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[dev]"
-	$(BIN)/python -m compileall -q torchdoctor
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' torchdoctor $(VENV)/lib
 	touch $@
 
 $(LIBRARIES)/.ready: pyproject.toml

@@ -47,14 +47,35 @@ def lead_process_group() -> None:
 
 def kill_tree(pid: int) -> None:
     """End a process and all that it started, with a signal that cannot be ignored."""
-    doomed = []
-    with contextlib.suppress(psutil.Error):
-        leader = psutil.Process(pid)
-        doomed = [leader, *leader.children(recursive=True)]
+    doomed = _descendants(pid)
+    kill_group(pid)
+    _kill(doomed)
+
+
+def kill_group(pid: int) -> None:
+    """Much quicker than `kill_tree`, which lists every process of the machine. It misses those that left the group."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):  # reaches orphans too, which are nobody's children
             os.killpg(pid, signal.SIGKILL)
-    for process in doomed:
+    with contextlib.suppress(psutil.Error):
+        psutil.Process(pid).kill()
+
+
+def kill_own_children() -> None:
+    with contextlib.suppress(ChildProcessError):
+        if sys.platform != "win32":
+            os.waitpid(-1, os.WNOHANG)  # raises if there are none
+        _kill(_descendants(os.getpid()))
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
 

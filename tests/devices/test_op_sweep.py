@@ -52,6 +52,7 @@ def _is_excused(name, dtype):
     return name in NEEDS_AMPERE if dtype == "torch.bfloat16" else name.startswith("fft.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", AMOUNTS)
 def test_what_is_refused_on_mps_is_what_pytorch_expects_to_fail_there(amount):
     refused = found("mps", amount, "forward", "backward")

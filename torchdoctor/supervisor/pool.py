@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,17 +111,17 @@ class Pool:
             if isinstance(record, wire.Exited):
                 record = _death(running, record.code)
             yield record
-            if isinstance(record, Finished | Died):
-                self._retire(running)
+            if isinstance(record, Finished | Died):  # it has ended its own children, or they are orphans
+                self._retire(running, system.kill_group)
                 return
         if running.pid and self._spent[running.job.target] > running.job.options.timeout * 1e9:
             yield _time_out(running, running.pid)
             self._waiting.pop(running.job.target, None)
             self._retire(running)
 
-    def _retire(self, running: _Running) -> None:
+    def _retire(self, running: _Running, kill: Callable[[int], None] = system.kill_tree) -> None:
         if running.pid:
-            system.kill_tree(running.pid)
+            kill(running.pid)
         running.reader.close()
         self._running.remove(running)
         shutil.rmtree(running.folder, ignore_errors=True)

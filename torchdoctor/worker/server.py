@@ -39,10 +39,11 @@ def _warm_up() -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or asking whether there is a GPU spoils it for forks
     import torch
 
-    from torchdoctor.worker import compat, tasks  # noqa: F401
+    from torchdoctor.worker import compat, tasks
 
     torch.set_num_threads(1)  # a fork hangs after a threaded operation
     compat.keep_dynamo_out()
+    tasks.warm_up()
     sys.dont_write_bytecode = True  # no `__pycache__` among the user's files
     gc.freeze()
     gc.enable()

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy
+import numpy.random  # here, or numpy would import it anew in every job
 import torch
 
 from torchdoctor.records.job import Target

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torchdoctor import system
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Finished
 from torchdoctor.source import notebooks, reading
@@ -45,6 +46,7 @@ def execute(target: Target, arguments: Sequence[str]) -> None:
 def end_job() -> NoReturn:
     """An exception would not do: the script could catch it, and its `finally` blocks would save a half-made model."""
     flush()
+    system.kill_own_children()
     channel.send(Finished())
     os._exit(0)
 

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable
 
+from torchdoctor import system
 from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Finished, Gap
 from torchdoctor.worker import channel, devices, guards
-from torchdoctor.worker.loading import failures
+from torchdoctor.worker.devices import kernels
+from torchdoctor.worker.loading import failures, vocabulary
 from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
 
@@ -22,6 +24,12 @@ _TASKS: dict[str, Callable[[Job], None]] = {
     "trace-script": planning.trace_script,
     "hardware": hardware.describe,
 }
+
+
+def warm_up() -> None:
+    """Fill, once and before the forks, the caches that nearly every job needs."""
+    kernels.kernels_of("add.Tensor")
+    vocabulary.role_of("")
 
 
 def perform(job: Job, folder: str) -> None:
@@ -40,4 +48,5 @@ def perform(job: Job, folder: str) -> None:
         channel.debug(error)
         channel.send(Gap(f"torchdoctor could not finish: {failures.summary(error)}"))
     if os.getpid() == pid:  # the user's code may have forked
+        system.kill_own_children()
         channel.send(Finished())
