@@ -38,10 +38,32 @@ FILES = {
     "src/shop/models/relative.py": net("from ..sizes import WIDTH", "nn.Linear(WIDTH, 2)"),
     "experiments/rooted.py": net("from shop.sizes import WIDTH", "nn.Linear(WIDTH, 2)"),
     "experiments/needs_package.py": net("from shop.sizes import plot", "plot()"),
+    "widths.py": "WIDTH = 'of the outer project'",
+    "baseline/widths.py": "WIDTH = 4",
+    "baseline/nets/vendored.py": net("from widths import WIDTH", "nn.Linear(WIDTH, 2)"),
+    "schedule.py": net(layer="nn.Linear(4, 2); self.kept = (1 - torch.tensor(top)).sqrt()")
+    .replace("(self):", "(self, top):")
+    .replace("layer(x)", "layer(x) * self.kept"),
     "tracker/run.log": "",
     "shadowed.py": net("import tracker", "nn.Linear(tracker.config.width, 2)"),
     "foreign.py": net("import tensorflow as tf\nmodel = tf.matmul(1, 2)"),
     "nested.py": net(forward="return self.layer(torch.nested.as_nested_tensor([x[:1], x[1:]])).unbind()"),
+    "main.py": "parser.add_argument('--horizon', type=int, default=11)\nzoo[args.model](args)",
+    "zoo/forecaster.py": net(layer="nn.Linear(4, configs.horizon)").replace("(self):", "(self, configs):"),
+    "from_a_list.py": net(
+        layer="nn.Embedding(9, width); self.head = nn.Linear(sizes[0], 2)",
+        forward="return self.head(torch.cat([self.layer(x)] * 2, -1))",
+    ).replace("(self):", "(self, width, sizes):"),
+    "from_a_number.py": net(
+        layer="nn.Embedding(9, width); self.head = nn.Linear(joined, 2)",
+        forward="return self.head(torch.cat([self.layer(x)] * 2, -1))",
+    ).replace("(self):", "(self, width, joined):"),
+    "from_the_same_number.py": net(
+        layer="nn.Embedding(9, width); self.head = nn.Linear(width, 2)",
+        forward="return self.head(torch.cat([self.layer(x)] * 2, -1))",
+    ).replace("(self):", "(self, width):"),
+    "tied.py": net(layer="nn.Linear(4, 2); self.decoder = nn.Linear(2, 9)"),
+    "train_tied.py": "import tied\nmodel = tied.Net()\nloss = split_loss(model.decoder.weight)",
     "exits.py": net("import os\nos._exit(3)"),
     "writes.py": net(forward="torch.save(x, 'kept.pt'); open('new.txt', 'w').write('x'); return self.layer(x)"),
     "kept.pt": "precious",
@@ -73,7 +95,9 @@ def contents(folder):
 def outcome(project, tmp_path_factory):
     before, report = contents(project), tmp_path_factory.mktemp("reports") / "report.json"
     named = [
-        name for name in FILES if name.endswith((".py", ".ipynb")) and name != "hangs.py" and "Net" in str(FILES[name])
+        name
+        for name in FILES
+        if name.endswith((".py", ".ipynb")) and name != "hangs.py" and "class Net" in str(FILES[name])
     ]
     result = torchdoctor("check", *named, "--device", "cpu", "--report", f"json={report}", cwd=project)
     return result, json.loads(report.read_text()), before
@@ -84,7 +108,10 @@ def target(outcome):
     return {target["file"]: target for target in outcome[1]["targets"]}.get
 
 
-@pytest.mark.parametrize("file", ["src/shop/models/relative.py", "experiments/rooted.py", "exits.py", "writes.py"])
+@pytest.mark.parametrize(
+    "file",
+    ["src/shop/models/relative.py", "experiments/rooted.py", "baseline/nets/vendored.py", "exits.py", "writes.py"],
+)
 def test_it_loads(target, file):
     assert target(file)["status"] == "checked", target(file)["reason"]
 
@@ -120,6 +147,26 @@ def test_a_failed_guess_gives_a_command_and_no_finding(target, outcome):
     assert target("unguessable.py")["status"] == "not_checked"
     assert "torchdoctor check unguessable.py:Net --input" in target("unguessable.py")["notes"][0]
     assert "unguessable.py" not in {finding["file"] for finding in outcome[1]["findings"]}
+
+
+def test_a_nan_from_a_guessed_argument_is_no_finding(target, outcome):
+    assert target("schedule.py")["status"] == "partial"
+    assert "the guessed arguments give NaN in `sqrt` (line 8)" in target("schedule.py")["reason"]
+    assert "schedule.py" not in {finding["file"] for finding in outcome[1]["findings"]}
+
+
+def test_a_projects_command_line_gives_the_settings_of_a_model_that_it_picks_by_name(target):
+    assert target("zoo/forecaster.py")["status"] == "checked"
+    assert target("zoo/forecaster.py")["parameters"] == (4 + 1) * 11
+
+
+def test_guessed_sizes_that_disagree_are_no_finding(outcome):
+    blamed = {finding["file"] for finding in outcome[1]["findings"] if finding["file"].startswith("from_")}
+    assert blamed == {"from_the_same_number.py"}
+
+
+def test_a_layer_that_another_file_reads_is_only_noted(outcome):
+    assert [finding["severity"] for finding in outcome[1]["findings"] if finding["file"] == "tied.py"] == ["note"]
 
 
 def test_no_file_changes(project, outcome):

@@ -124,6 +124,15 @@ def sparse_gradients():
     torch.optim.SparseAdam(table.parameters()).step()
 
 
+@case(devices=CUDA)
+def sparse_products():
+    links = torch.eye(3, device=DEVICE).to_sparse()
+    for matrix in links, links.to_sparse_csr():
+        on(matrix.t(), matrix.transpose(0, 1), matrix.detach(), matrix.values(), matrix[0], matrix.to_dense())
+        on(matrix.t() @ torch.ones(3, 2, device=DEVICE))
+    on(links.unsqueeze(0), links.permute(1, 0), links.t().coalesce().indices(), torch.sparse.sum(links, 0))
+
+
 def _backward_through(gradient_of):
     class Double(torch.autograd.Function):
         @staticmethod

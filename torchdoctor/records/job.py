@@ -68,6 +68,7 @@ class Recipe:
     fits: bool = True  # this machine can hold its weights
     batch: int | None = None  # for the probes, where the file's own is needlessly large, or a single sample
     length: int | None = None  # of sequences, for the probes, where each time step is traced on its own
+    sides: tuple[int, ...] | None = None  # of images, for the probes, where the arithmetic would take minutes
     guessed: bool = False
     init_guessed: bool = False
     heavy: bool = False  # a step takes long enough to be worth running without values, where they add nothing

@@ -11,7 +11,7 @@ from typing import Any
 
 from torchdoctor.source import folders, reading, syntax
 
-MAX_FILES = 300
+MAX_FILES, MAX_SCRIPTS = 300, 10
 _UNKNOWN: Any = object()
 Arguments = dict[int | str, Any]  # by position or keyword; only those that are literals, or lead back to one
 
@@ -25,7 +25,8 @@ class Project:
     @functools.cached_property
     def _texts(self) -> dict[str, str]:
         found = itertools.islice(folders.source_files(str(folders.project_of(self._file))), 20 * MAX_FILES)
-        nearest = sorted({self._file, *found}, key=lambda other: (-_shared_folders(self._file, other), other))
+        by_depth = sorted({self._file, *found}, key=lambda other: (len(Path(other).parts), other))
+        nearest = sorted(by_depth, key=lambda other: -_shared_folders(self._file, other))
         return {file: "\n".join(reading.lines(file)) for file in nearest[:MAX_FILES]}
 
     def callers(self, name: str) -> list[str]:
@@ -52,6 +53,11 @@ class Project:
             found |= {key: value for key, value in _class_defaults(tree) if value}  # 0 often means "set later"
             found.update(_argparse_defaults(tree))
         return found
+
+    def command_line_defaults(self) -> dict[str, Any]:
+        """Of every script, the nearest prevailing: a model that is picked by name has no caller to be found."""
+        scripts = [file for file, text in self._texts.items() if "add_argument" in text][:MAX_SCRIPTS]
+        return {key: value for file in scripts[::-1] for key, value in _argparse_defaults(reading.tree_or_empty(file))}
 
 
 def _shared_folders(first: str, second: str) -> int:

@@ -17,6 +17,7 @@ class Uses:
         self.length = 0
         self.unpacked_into: list[str] = []
         self.compared_with: list[str] = []
+        self.equal_to: list[int] = []
         self.attributes: dict[str, None] = {}
         self.keys: dict[str, None] = {}
         others = 0
@@ -59,6 +60,8 @@ class Uses:
                 self.stored = True
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
                 self.optional = True
+            case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value=int(number))]):
+                self.equal_to.append(number)
             case ast.Compare(comparators=[other]):
                 texts = (node.value for node in ast.walk(other) if isinstance(node, ast.Constant))
                 self.compared_with += [text for text in texts if isinstance(text, str)]

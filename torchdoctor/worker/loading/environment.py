@@ -3,7 +3,6 @@
 import argparse
 import importlib.machinery
 import importlib.util
-import os
 import re
 import sys
 from pathlib import Path
@@ -21,7 +20,9 @@ def prepare(target: Target) -> None:
     folders = _packages(Path(target.file))
     root = folders[0].parent if folders else Path(target.file).parent
     # Inside a package, a sibling such as `types.py` must not shadow a real module, so it comes last.
-    sys.path[:0] = [str(root), os.getcwd()]
+    # A project inside the working folder means its own `utils`, and not the outer one.
+    between = [folder for folder in root.parents if Path.cwd() in folder.parents]
+    sys.path[:0] = [str(folder) for folder in (root, *between, Path.cwd())]
     project = project_of(target.file)
     above = [folder for folder in Path(target.file).parents if folder.is_relative_to(project)]
     sys.path += [str(folder) for folder in (*above, project / "src", root.parent, project.parent)]

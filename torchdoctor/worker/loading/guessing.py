@@ -22,11 +22,10 @@ from torchdoctor.worker.tracing import sites
 MAX_NESTING = 3
 MAX_LESSONS = 12
 Kind = Literal["list", "number", "whole", "tensor", "text", "layer", "callable", "settings"]
-_CONFIG = re.compile(r"(\w+_)?(config|cfg|conf|args|opts?|options|params|hparams|hps|hp|settings)")
+_CONFIG = re.compile(r"(\w+_)?(configs?|cfgs?|conf|args|opts?|options|params|hparams|hps|hp|settings)")
 _SEQUENCE = re.compile(r".*(sizes|dims|widths|depths|_list|strides|mults|filters_per\w+)")
 _MODULE = re.compile(r"(\w+_)?(model|module|net|backbone|encoder|decoder|fn|layer|sublayer|base|head|embed)")
 _CHECKPOINT = re.compile(r"(\w+_)?((model|bert|pretrained|encoder)_(name|path|id|dir)\w*|name_or_path|checkpoint)")
-STAND_IN = re.compile(r"torch\.randn\(|passthrough\(\)|nn\.Linear\(")
 _LINEAR_PARTS = {"weight", "bias", "in_features", "out_features"}
 
 
@@ -71,7 +70,8 @@ class Guesses:
         project, name = Project(self._file), getattr(self._callee, "__name__", "")
         names: dict[int | str, str] = dict(enumerate(arguments.signature_of(self._callee).parameters))
         passed = {names.get(key, str(key)): value for key, value in project.arguments_for(name).items()}
-        return project.settings_for(name) | passed
+        takes_settings = any(_CONFIG.fullmatch(parameter.lower()) for parameter in names.values())
+        return (project.command_line_defaults() if takes_settings else {}) | project.settings_for(name) | passed
 
     def learn(self, error: BaseException) -> None:
         """If the error shows that a guess was the wrong kind of thing, the next one is made with another."""
@@ -177,6 +177,8 @@ class _Guesser:
             return repr("bert-base-uncased")  # transformers knows its architecture without a download
         if uses.optional and not uses.called:
             return "None"
+        if uses.equal_to and re.search(r"(\b|_)(type|mode|kind|version|option|variant)$", lowered):
+            return repr(uses.equal_to[0])
         if uses.compared_with:
             return repr(uses.compared_with[0])
         if annotation in ("int", "float"):
@@ -239,11 +241,11 @@ class _Guesser:
 
 
 def _where_it_means_the_same(name: str, tree: ast.AST) -> ast.AST:
-    """A class, less the methods that take an argument of their own by this name."""
+    """A class, less a forward that takes an argument of its own by this name."""
 
     def has_its_own(node: ast.stmt) -> bool:
-        is_method = isinstance(node, ast.FunctionDef) and node.name != "__init__"
-        return is_method and any(isinstance(inner, ast.arg) and inner.arg == name for inner in ast.walk(node))
+        is_forward = isinstance(node, ast.FunctionDef) and node.name == "forward"
+        return is_forward and any(isinstance(inner, ast.arg) and inner.arg == name for inner in ast.walk(node))
 
     return ast.Module([n for n in tree.body if not has_its_own(n)], []) if isinstance(tree, ast.ClassDef) else tree
 

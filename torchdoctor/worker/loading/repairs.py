@@ -63,14 +63,15 @@ def shrunk(guess: Guess) -> Iterator[Guess]:
         yield edited(guess, lambda s: replace(s, shape=(*s.shape[:2], *(min(n, side) for n in s.shape[2:]))))  # noqa: B023
 
 
-def repaired(guess: Guess, demand: Demand) -> Iterator[Guess]:
-    for candidate in _repairs(guess, demand):
+def repaired(guess: Guess, demand: Demand, refused: int | None) -> Iterator[Guess]:
+    """`refused` is the slot whose own tensor the operation refused, if that is known."""
+    for candidate in _repairs(guess, demand, refused):
         specs = specs_in(candidate)
         if all(min(spec.shape, default=1) > 0 and math.prod(spec.shape) <= MAX_ELEMENTS for spec in specs):
             yield candidate
 
 
-def _repairs(guess: Guess, demand: Demand) -> Iterator[Guess]:
+def _repairs(guess: Guess, demand: Demand, refused: int | None) -> Iterator[Guess]:
     specs = specs_in(guess)
     sizes = list(dict.fromkeys(spec.shape[axis] for spec in specs for axis in _free_axes(spec)[::-1]))
     if demand.kind == "bound":
@@ -82,11 +83,14 @@ def _repairs(guess: Guess, demand: Demand) -> Iterator[Guess]:
             yield _resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)
     elif demand.kind == "size" and demand.got and demand.want:
         if demand.got in sizes:
-            yield from _directly(guess, demand)
+            yield from _directly(guess, demand, refused)
         yield from _indirectly(guess, demand, sizes, specs)
 
 
-def _directly(guess: Guess, demand: Demand) -> Iterator[Guess]:
+def _directly(guess: Guess, demand: Demand, refused: int | None) -> Iterator[Guess]:
+    if refused is not None and len(guess) > 1 and demand.meaning == "features":
+        for spec in specs_in((guess[refused],))[:1]:
+            yield _resized(guess, demand.got, demand.want, refused, len(spec.shape) - 1)
     if demand.meaning == "channels":
         yield _resized(guess, demand.got, demand.want, only_axis=1)
     yield _resized(guess, demand.got, demand.want)

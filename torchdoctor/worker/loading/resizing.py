@@ -1,4 +1,4 @@
-"""Find the batch and sequence axes of a model's inputs, and change their sizes."""
+"""Find the batch, sequence and image axes of a model's inputs, and change their sizes."""
 
 import torch
 from torch import nn
@@ -33,6 +33,12 @@ def length_of(inputs: Inputs, axis: int | None) -> int | None:
     return int(lead.shape[int(axis == 0)])
 
 
+def sides_of(inputs: Inputs) -> tuple[int, ...] | None:
+    """Of images or volumes whose channels come first."""
+    lead = independence.lead_of(inputs)
+    return tuple(lead.shape[2:]) if lead is not None and lead.dim() > 3 and lead.is_floating_point() else None
+
+
 def with_batch(inputs: Inputs, axis: int, size: int) -> Inputs:
     """Cut or repeat the samples."""
     count = batch_of(inputs, axis)
@@ -61,6 +67,19 @@ def with_length(inputs: Inputs, axis: int, length: int) -> Inputs:
             axes = [along] if tensor.dim() > 1 and tensor.shape[along] == old else []
         for each in axes:
             tensor = _cycled(tensor, each, length)
+        return tensor
+
+    return inputs.changed(resize)
+
+
+def with_sides(inputs: Inputs, sides: tuple[int, ...]) -> Inputs:
+    """Crop or tile the images, and whatever has their sides, such as a mask."""
+    old = sides_of(inputs)
+
+    def resize(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dim() > len(sides) and tensor.shape[-len(sides) :] == old:
+            for axis, side in enumerate(sides, -len(sides)):
+                tensor = _cycled(tensor, axis, side)
         return tensor
 
     return inputs.changed(resize)

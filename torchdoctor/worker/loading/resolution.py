@@ -15,9 +15,9 @@ from torchdoctor.source import reading
 from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices import limits
-from torchdoctor.worker.loading import examples, failures, independence, subject
+from torchdoctor.worker.loading import certainty, examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
-from torchdoctor.worker.loading.guessing import STAND_IN, Guesses
+from torchdoctor.worker.loading.guessing import Guesses
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.search import Outcome, Search, furthest
 from torchdoctor.worker.loading.subject import Subject
@@ -168,7 +168,7 @@ class Resolver:
         count = lead.shape[axis] if lead is not None and lead.dim() > max(axis, 1) else SMALL_BATCH
         # One sample cannot show mixing, and batch norm refuses to train on it.
         for batch in [SMALL_BATCH, None] if count == 1 or count > LARGE_BATCH else [None]:
-            trial = attempt(model.train(), subject.with_batch_of(inputs, batch) if batch else inputs)
+            trial = attempt(model.train(), subject.for_probes(inputs, Recipe(batch=batch)))
             if trial.error is None:
                 self._report(given)
                 return Subject.load(self._builder, replace(recipe, batch=batch), recipe.fits)
@@ -188,14 +188,13 @@ class Resolver:
     def _verdict(self) -> Exception:
         if not self._attempts:
             errors = [error for error in self._refused if "@unknown" not in str(error)] or self._refused
-            if all(map(failures.holds_for_any_arguments, errors)) and not self._is_from_another_statement(errors[0]):
+            if all(map(certainty.holds_for_any_arguments, errors)) and not self._is_from_another_statement(errors[0]):
                 return Broken(errors[0], "construction")
             if not failures.is_of_the_machine(errors[0]):
                 self._suggest(self._first_tried or (Given("init", ("...",), "guess"),), ())
             return Unchecked(f"it could not be built: {failures.summary(errors[0])}")
-        guesses = (value for givens in self._givens for g in givens if g.source == "guess" for value in g.values)
-        has_stand_ins = any(map(STAND_IN.search, guesses))  # nothing makes their sizes agree with the others
-        certain = None if self._options.inputs or has_stand_ins else failures.certain_failure(self._attempts)
+        guesses = [value for givens in self._givens for g in givens if g.source == "guess" for value in g.values]
+        certain = None if self._options.inputs else certainty.certain_failure(self._attempts, ", ".join(guesses))
         nearest = certain or furthest(self._attempts[0])
         assert nearest.trial.error
         cause = self._builder.session.root_cause(nearest.trial.error)

@@ -42,6 +42,8 @@ class Search:
         """`seconds` are of this process's own time, so that a busy machine finds the same inputs."""
         self._model, self._rebuild = model, rebuild
         self._slots = templates.slots_of(model)
+        takes_state = any(vocabulary.role_of(slot.name) == "state" for slot in self._slots[1:])
+        self._states = templates.own_states(model) if takes_state else []
         kinds = {dtype_name(parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()}
         self._floats = kinds.pop() if len(kinds) == 1 else "f32"  # for a model that is all double, or all half
         self._successes: dict[str, Trial] = {}
@@ -55,7 +57,8 @@ class Search:
         if not self._slots:
             return () if self._attempt(()).error is None else None
         found: list[tuple[int, Guess]] = []
-        for first in templates.first_inputs(self._model, self._slots[0].name):
+        firsts = templates.first_inputs(self._model, self._slots[0].name)
+        for first in [*(templates.steps_first(self._model, firsts[0]) if self._states else ()), *firsts]:
             if (guess := self._descend(first)) is not None:
                 guess = self._refine(guess)
                 found.append((self._doubts(guess), guess))
@@ -102,7 +105,7 @@ class Search:
 
     def _descend(self, first: Any) -> Guess | None:
         """Best first, from one template: the guess whose parent got furthest is tried next."""
-        options = [templates.companions(slot, first) for slot in self._slots[1:]]
+        options = [templates.companions(slot, first, self._states) for slot in self._slots[1:]]
         order = itertools.count()
         queue: list[tuple[Any, int, Guess]] = [((), next(order), (first, *(values[0] for values in options)))]
         stalled: Counter[int] = Counter()
@@ -126,7 +129,8 @@ class Search:
                     break
                 continue
             miss = min((abs(math.log(d.want / d.got)) for d in demands if d.got and d.want), default=math.inf)
-            children = [child for demand in demands for child in repairs.repaired(guess, demand)]
+            refused = next((index for index, slot in enumerate(self._slots) if slot.name == trial.refused), None)
+            children = [child for demand in demands for child in repairs.repaired(guess, demand, refused)]
             for child in (*children[:4], *self._alternatives(guess, trial), *children[4:]):
                 heapq.heappush(queue, ((-trial.progress, miss, repairs.is_large(child)), next(order), child))
         return accident
@@ -138,7 +142,9 @@ class Search:
         masks = [vocabulary.role_of(slot.name) == "mask" for slot in self._slots]
         if sum(masks) > 1:  # too many to find one by one
             yield tuple(None if is_mask else value for is_mask, value in zip(masks, guess, strict=True))
-        columns = [[(i, value) for value in templates.companions(self._slots[i], guess[0])] for i in later]
+        columns = [
+            [(i, value) for value in templates.companions(self._slots[i], guess[0], self._states)] for i in later
+        ]
         for index, value in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*columns))):
             yield (*guess[:index], value, *guess[index + 1 :])
         if trial.error and not trial.demands:  # such as a loss that wants probabilities

@@ -85,9 +85,7 @@ class Subject:
             inputs = examples.inputs_of(example, builder, model)
         else:
             inputs = Inputs.from_specs(model, map(parse_input, recipe.inputs))
-        inputs = with_batch_of(inputs, recipe.batch) if recipe.batch else inputs
-        inputs = resizing.with_length(inputs, inputs.batch_axis or 0, recipe.length) if recipe.length else inputs
-        return cls(builder, replace(recipe, fits=fits), model, inputs)
+        return cls(builder, replace(recipe, fits=fits), model, for_probes(inputs, recipe))
 
     def __post_init__(self) -> None:
         self.files = set(filter(sites.is_users, (self.builder.target.file, *map(layers.file_of, self.model.modules()))))
@@ -123,8 +121,8 @@ class Subject:
         return self.batch(inputs).call(self.model)
 
 
-def with_batch_of(inputs: Inputs, size: int) -> Inputs:
-    """Cut or repeat the samples. Those without values get some."""
+def for_probes(inputs: Inputs, recipe: Recipe) -> Inputs:
+    """At the recipe's sizes. What had no values because it was too large gets some."""
 
     def filled(_: str, tensor: torch.Tensor) -> torch.Tensor:
         if has_values([tensor]):
@@ -132,4 +130,8 @@ def with_batch_of(inputs: Inputs, size: int) -> Inputs:
         values = torch.rand_like(tensor) if tensor.is_floating_point() else torch.zeros_like(tensor)
         return values.requires_grad_(tensor.requires_grad)
 
-    return resizing.with_batch(inputs, inputs.batch_axis or 0, size).changed(filled)
+    axis = inputs.batch_axis or 0
+    resized = resizing.with_batch(inputs, axis, recipe.batch) if recipe.batch else inputs
+    resized = resizing.with_length(resized, axis, recipe.length) if recipe.length else resized
+    resized = resizing.with_sides(resized, recipe.sides) if recipe.sides else resized
+    return inputs if resized is inputs else resized.changed(filled)

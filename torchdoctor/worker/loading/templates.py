@@ -1,6 +1,7 @@
 """Inputs worth trying first, from the names of forward's parameters and from the model's layers."""
 
 import ast
+import contextlib
 import inspect
 import itertools
 import keyword
@@ -22,6 +23,8 @@ from torchdoctor.worker.tracing import layers, sites
 # Distinct, so that a size in an error identifies its axis, and an accidental broadcast fails.
 BATCH, STEPS, FEATURES, SIDE, FRAMES = 3, 7, 16, 32, 8
 FIRST_BOUND = 5
+_MARKED_BATCH = 13
+_MAKES_STATE = re.compile(r"(init|initial|begin|zero|get_init|get_initial)_?(hidden|state)\w*", re.IGNORECASE)
 
 
 def _floats(*sizes: int) -> TensorSpec:
@@ -88,6 +91,14 @@ def first_inputs(model: nn.Module, name: str) -> list[Any]:
     return [*_bundles(model, name, plain[:3]), *plain, *((spec, spec) for spec in plain[:3]), pyramid]
 
 
+def steps_first(model: nn.Module, lead: Any) -> list[TensorSpec]:
+    """With the batch on the second axis, where a recurrent layer that is also given a state needs it."""
+    wanted = any(isinstance(layer, compat.RNNBase) and not layer.batch_first for layer in model.modules())
+    if not wanted or lead not in (TOKENS, SEQUENCE):
+        return []
+    return [replace(lead, shape=(STEPS, BATCH, *lead.shape[2:]), batch_axis=1)]
+
+
 def _stated_sides(model: nn.Module) -> tuple[int, ...] | None:
     """The size of image that the model, its config or one of its layers says that it was built for."""
     for holder in getattr(model, "config", None), *model.modules():
@@ -124,7 +135,23 @@ def _member(key: str, lead: TensorSpec) -> Any:
     return next(_for_role(vocabulary.role_of(key), lead), lead)
 
 
-def companions(parameter: inspect.Parameter, first: Any) -> list[Any]:
+def own_states(model: nn.Module) -> list[Any]:
+    """Like what the model's `init_hidden(batch_size)` gives, if it has one."""
+
+    def spec(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(spec, value))
+        shape = tuple(value.shape)
+        axis = shape.index(_MARKED_BATCH)
+        return TensorSpec("f32", (*shape[:axis], BATCH, *shape[axis + 1 :]), batch_axis=axis)
+
+    for name in filter(_MAKES_STATE.fullmatch, dir(type(model))):
+        with contextlib.suppress(Exception):
+            return [spec(getattr(model, name)(_MARKED_BATCH))]
+    return []
+
+
+def companions(parameter: inspect.Parameter, first: Any, states: list[Any]) -> list[Any]:
     """Values for a later parameter that suit the first, likeliest first."""
     lead = repairs.specs_in((first,))[0]
     annotation = str(parameter.annotation).lower()
@@ -137,7 +164,7 @@ def companions(parameter: inspect.Parameter, first: Any) -> list[Any]:
                 [0.5, 2, 0] if "float" in annotation or re.search("ratio|alpha|temp", parameter.name) else [2, 0, 0.5]
             )
     general = [lead, FLAT, SEQUENCE, TOKENS, IDS, IMAGE, SCALARS, 2, None]
-    return list(dict.fromkeys([*_for_role(role, lead), *general]))
+    return list(dict.fromkeys([*(states if role == "state" else ()), *_for_role(role, lead), *general]))
 
 
 def _for_role(role: vocabulary.Role, lead: TensorSpec) -> Iterator[Any]:

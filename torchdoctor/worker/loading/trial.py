@@ -16,7 +16,7 @@ from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.session import reseed
 from torchdoctor.worker.tracing.events import Call, Origin, tensors_within
 from torchdoctor.worker.tracing.storages import facts, ledger
-from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
+from torchdoctor.worker.tracing.tracer import Observer, failed_calls, tracer, unobserved
 from torchdoctor.worker.weightless.kernel import weightless
 
 TRIAL_BYTES = 256 * MIB
@@ -33,6 +33,7 @@ class Trial:
     refolded: Demand | None = None  # `view(-1, n)` made up another batch size
     refolded_by: Origin | None = None
     tables: dict[int, int] = field(default_factory=dict)  # an input's storage -> the smallest table that it indexes
+    refused: str | None = None  # the input that the failing operation was given, if it was given one itself
     consumed: set[int] = field(default_factory=set)  # storages that some operation accepted
 
     @property
@@ -91,4 +92,7 @@ def attempt(model: nn.Module, inputs: Inputs, keep_graph: bool = False, thrift: 
         trial.outputs = [tensor if keep_graph else tensor.detach() for tensor in tensors_within(output)]
     except (Exception, SystemExit) as error:
         trial.error, trial.demands = error, demands_of(error)
+        with compat.functions_off():
+            given = {facts(tensor).number for call in failed_calls(error)[:1] for tensor in call.tensors()[:1]}
+            trial.refused = next((name for name, t in trial.inputs.tensors() if facts(t).number in given), None)
     return trial

@@ -55,11 +55,11 @@ def rule_out_chance(subject: Subject, experiment: Experiment) -> None:
         try_with(subject.inputs)
         _negate(layer)
     # A small image or a short sequence shrinks to one place, over which pooling and attention do nothing.
-    if subject.recipe.guessed and (zero() or next(experiment.dead_parts(), None)):
+    if (subject.recipe.guessed or subject.recipe.sides) and (zero() or any(experiment.dead_parts())):
         if any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors()):
             experiment.size_is_fixed = not try_with(subject.inputs.changed(_with_sides_doubled))
         elif resizing.length_of(subject.inputs, axis := subject.inputs.batch_axis or 0) == STEPS:
-            try_with(resizing.with_length(subject.inputs, axis, LONG))
+            experiment.size_is_fixed = not try_with(resizing.with_length(subject.inputs, axis, LONG))
 
 
 def _negate(layer: nn.Module) -> None:
@@ -71,6 +71,7 @@ def _negate(layer: nn.Module) -> None:
 
 
 def _with_sides_doubled(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    """With new values: the copies in a tiled image would cancel as one place does."""
     if tensor.dim() < 4 or not tensor.is_floating_point():
         return tensor
     return tensor.new_empty((*tensor.shape[:-2], 2 * tensor.shape[-2], 2 * tensor.shape[-1])).uniform_()
@@ -81,8 +82,10 @@ def for_zero(subject: Subject, experiment: Experiment, names: list[str]) -> str 
         return "the model picks its path at random, so their turn may come"
     if any(isinstance(module, Passthrough) for module in subject.model.modules()):
         return "`passthrough()` stands in for a module that may give them a part"
-    if subject.recipe.init_guessed and experiment.size_is_fixed:
-        return "the guessed size of image may be too small for them to matter"
+    if subject.recipe.guessed and any(argument.value is None for argument in subject.inputs.arguments):
+        return "an input that was guessed as None may be the one that they work on"
+    if (subject.recipe.init_guessed or subject.recipe.sides) and experiment.size_is_fixed:
+        return "the size of input that was tried may be too small for them to matter"
     if all(_is_last_of_its_kind(subject.model, name, experiment) for name in names):
         return "only in the last of several blocks, of whose result a part may be read on purpose"
     return None

@@ -7,6 +7,7 @@ from torch import nn
 from torchdoctor.records.common import Weight
 from torchdoctor.records.gradient import DeadInitialisation, GraphCut, Idle, ZeroGradient
 from torchdoctor.source import mentions
+from torchdoctor.source.call_sites import Project
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.observers.flow import Cut
@@ -91,7 +92,8 @@ def is_referenced(model: nn.Module, files: set[str], path: str) -> bool:
     owner = model.get_submodule(parent)
     if layers.is_builtin(owner) or layers.file_of(owner) not in files:
         return True  # an item of a container, or a part of a library's model
-    return mentions.is_attribute_read(files, attribute, type(owner))
+    callers = Project(layers.file_of(model)).callers(type(model).__name__) if layers.file_of(model) in files else []
+    return mentions.is_attribute_read({*files, *callers}, attribute, type(owner))
 
 
 def _probe_initialisation(subject: Subject, able: set[str], zeroed: list[str]) -> None:

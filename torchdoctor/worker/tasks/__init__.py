@@ -1,5 +1,6 @@
 """What a worker does for each kind of job."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
@@ -28,7 +29,8 @@ _TASKS: dict[str, Callable[[Job], None]] = {
 
 def warm_up() -> None:
     """Fill, once and before the forks, the caches that nearly every job needs."""
-    kernels.kernels_of("add.Tensor")
+    with contextlib.suppress(OSError):  # the job that needs it says so
+        kernels.kernels_of("add.Tensor")
     vocabulary.role_of("")
 
 

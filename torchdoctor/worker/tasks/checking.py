@@ -171,7 +171,7 @@ def size(job: Job) -> None:
     _prepare_device(job, simulate=True)
     try:
         with channel.held_back():
-            subject = _load(replace(job, recipe=replace(job.recipe, batch=None, length=None)), fits=False)
+            subject = _load(replace(job, recipe=replace(job.recipe, batch=None, length=None, sides=None)), fits=False)
         cuda.install()
         with structure.recording(subject.model):
             sizes.probe_step(subject)

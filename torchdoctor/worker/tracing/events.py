@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -108,6 +108,15 @@ def info_of(operator: Any) -> OperatorInfo:
         is_pointwise=torch.Tag.pointwise in operator.tags,
         ignores_values=name.endswith("_like") or name.startswith("new_"),
     )
+
+
+@functools.cache
+def sparse_info_of(operator: Any) -> OperatorInfo:
+    """Most of what is a view of a dense tensor, such as `t`, is a copy of a sparse one."""
+    info = info_of(operator)
+    if info.name.strip("_") in ("values", "indices", "detach", "alias"):
+        return info
+    return replace(info, is_view=False, fresh_results=(True,) * len(info.fresh_results))
 
 
 class Op:

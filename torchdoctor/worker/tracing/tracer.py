@@ -13,7 +13,7 @@ from torch import nn
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import elements, layers, sites
-from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of
+from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of, sparse_info_of
 from torchdoctor.worker.tracing.storages import facts, ledger
 
 _Tensor, _Base = torch.Tensor, compat.TensorBase
@@ -220,6 +220,8 @@ class _Ops(compat.LightDispatchMode):
             if info.is_composite:  # arrives whole only under `inference_mode`: open it up, as autograd would
                 with self:
                     return compat.run_composite(operator, args, kwargs)
+            if info.is_view and args[0].is_sparse:
+                info = sparse_info_of(operator)
             if info.is_view:
                 for listener in tracer.listeners["viewed"]:
                     listener(info.name, args[0])

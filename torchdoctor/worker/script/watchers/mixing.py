@@ -159,7 +159,7 @@ def _experiment(model: nn.Module, inputs: Inputs) -> list[Mixing]:
         count = next((size for size in SAMPLES if size not in lead.shape), SAMPLES[0])
         if inputs.batch_evidence and lead.shape[inputs.batch_axis] > count:
             with contextlib.suppress(Exception):  # the model may have its batch size built in
-                smaller = subject.with_batch_of(inputs, count)
+                smaller = subject.for_probes(inputs, Recipe(batch=count))
                 independence.outputs_for(twin, smaller)
                 inputs = smaller
         batches.probe(_Copy(cast(Any, None), Recipe(), twin, inputs))

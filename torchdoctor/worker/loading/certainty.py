@@ -1,0 +1,136 @@
+"""Decide whether a failure is the model's doing, or that of a guess."""
+
+import ast
+import re
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from torchdoctor.source import mentions, syntax
+from torchdoctor.worker.loading import arguments
+from torchdoctor.worker.loading.demands import Demand
+from torchdoctor.worker.loading.failures import CONTAINERS, is_of_the_machine, mere_folder, values_in_failing_code
+from torchdoctor.worker.loading.search import Outcome, furthest
+from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
+
+_STAND_IN = re.compile(r"torch\.randn\(|passthrough\(\)|nn\.Linear\(")
+_LIST = re.compile(r"(=|: )[\[(]\d")
+_NAME = re.compile(r"(\w+)(?:=|': )")
+
+
+def holds_for_any_arguments(error: BaseException) -> bool:
+    """Whether a failure of the constructor could not come from the guesses that it was given."""
+    if isinstance(error, NameError):
+        return not isinstance(error, UnboundLocalError)
+    if isinstance(error, AttributeError) and not mere_folder(error):
+        is_own = isinstance(error.obj, nn.Module) and sites.is_users(layers.file_of(error.obj))
+        return is_own or isinstance(error.obj, ModuleType) or "Module.__init__()" in str(error)
+    return isinstance(error, TypeError) and "is not a Module subclass" in str(error)
+
+
+def certain_failure(attempts: Sequence[Sequence[Outcome]], guessed: str) -> Outcome | None:
+    """The failure that no input avoids, given each constructor guess's failed attempts. Usually there is none.
+
+    `guessed` is the text of those guesses.
+    """
+    verdicts = [_certain(outcomes, guessed) for outcomes in attempts]
+    places = {sites.raised_at(v.trial.error)[0].span if v and v.trial.error else None for v in verdicts}
+    return verdicts[0] if len(places) == 1 and None not in places else None
+
+
+def _certain(outcomes: Sequence[Outcome], guessed: str) -> Outcome | None:
+    best = furthest(outcomes)
+    error = best.trial.error
+    assert error
+    places = sites.raised_at(error)
+    if not places or is_of_the_machine(error):
+        return None
+    modules = failed_modules(error)
+    if (modules and isinstance(modules[0][0], CONTAINERS)) or (isinstance(error, NameError) and error.name):
+        return best
+    if _STAND_IN.search(guessed):  # it may be the wrong kind of thing altogether
+        return None
+    same_place = [o for o in outcomes if o.trial.error and sites.raised_at(o.trial.error)[:1] == places[:1]]
+    calls = failed_calls(error)
+    if calls and _meets_own_float64(calls[0].tensors()):
+        return best
+    if _touches_our_values(best):
+        return None
+    if sizes := [demand for demand in best.trial.demands if demand.kind == "size"]:
+        if _LIST.search(guessed) or _is_sized_by_one_guess(error, guessed):  # which should agree with the others
+            return None
+        return best if _size_is_fixed(sizes[0], [o for o in same_place if _like(o, best)]) else None
+    if isinstance(error, AttributeError | TypeError):
+        return best if _is_misuse(error) else None
+    return best if (calls and "leaf Variable" in str(error)) or _is_view_of_strided(error) else None
+
+
+def _is_sized_by_one_guess(error: BaseException, guessed: str) -> bool:
+    """As `nn.Linear(head_in, 2)` is, where no other layer is built from `head_in`."""
+    modules = failed_modules(error)
+    built = sites.span_of(layers.birth(modules[0][0]).site) if modules else None
+    call = mentions.node_at(built) if built else None
+    if not isinstance(call, ast.Call) or not (given := syntax.arguments_of(call)):
+        return False
+    if (name := syntax.last_name(given[0])) not in _NAME.findall(guessed):
+        return False
+    owners = (arguments.source_tree(type(module)) for module, _ in modules if not layers.is_builtin(module))
+    calls = (node for node in ast.walk(next(owners, call)) if isinstance(node, ast.Call))
+    return sum(any(syntax.last_name(a) == name for a in syntax.arguments_of(other)) for other in calls) < 2
+
+
+def _meets_own_float64(tensors: list[torch.Tensor]) -> bool:
+    """Guessed inputs are never float64, so a float32 weight that meets it has been sent it by the model."""
+    weights = {tensor.dtype for tensor in tensors if isinstance(tensor, nn.Parameter)}
+    return weights == {torch.float32} and any(tensor.dtype == torch.float64 for tensor in tensors)
+
+
+def _like(outcome: Outcome, other: Outcome) -> bool:
+    ranks = [[tensor.dim() for _, tensor in each.trial.inputs.tensors()] for each in (outcome, other)]
+    return ranks[0] == ranks[1] and outcome.trial.progress >= other.trial.progress // 2
+
+
+def _size_is_fixed(demand: Demand, outcomes: Sequence[Outcome]) -> bool:
+    """Several input shapes reached the operation, and it met the same wrong size each time."""
+    shapes = {tuple(tensor.shape[1:] for _, tensor in outcome.trial.inputs.tensors()) for outcome in outcomes}
+    lone_layer = len(shapes) == 1 and bool(demand.meaning) and all(len(shape) == 1 for shape in next(iter(shapes)))
+    return (len(shapes) > 1 or lone_layer) and all(demand in outcome.trial.demands for outcome in outcomes)
+
+
+def _touches_our_values(outcome: Outcome) -> bool:
+    """The failing code handles an input directly, and may have wanted another kind of thing."""
+    assert outcome.trial.error
+    ours = {id(argument.value) for argument in outcome.trial.inputs.arguments}
+    ours |= {id(tensor) for _, tensor in outcome.trial.inputs.tensors()}
+    named = values_in_failing_code(outcome.trial.error).values()
+    has_size = any(demand.kind == "size" for demand in outcome.trial.demands)
+    return not has_size and any(id(value) in ours for value in named) and not _is_missing_attribute(outcome.trial.error)
+
+
+def _is_missing_attribute(error: BaseException) -> bool:
+    frames = sites.frames_of(error)
+    owner = frames[0].f_locals.get("self") if frames and frames[0].f_code.co_name == "__getattr__" else None
+    return isinstance(error, AttributeError) and isinstance(owner, nn.Module) and sites.is_users(layers.file_of(owner))
+
+
+def _is_misuse(error: BaseException) -> bool:
+    """A tuple used as a tensor, or an attribute that nothing sets. A None or a number may well be a guess's fault."""
+    if _is_missing_attribute(error):
+        frame = sites.frames_of(error)[0]
+        return not mentions.is_attribute_set(
+            [site.code.co_filename for site in sites.raised_at(error)], frame.f_locals["name"]
+        )
+    modules = failed_modules(error)
+    given = modules[0][1][:1] if modules and layers.is_builtin(modules[0][0]) else ()
+    return any(
+        isinstance(value, tuple) and tensors_in(value) for value in (*given, *values_in_failing_code(error).values())
+    )
+
+
+def _is_view_of_strided(error: BaseException) -> bool:
+    calls = failed_calls(error)
+    return bool(calls) and calls[0].name == "view" and "not compatible" in str(error)
