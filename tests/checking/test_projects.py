@@ -64,6 +64,15 @@ FILES = {
     ).replace("(self):", "(self, width):"),
     "tied.py": net(layer="nn.Linear(4, 2); self.decoder = nn.Linear(2, 9)"),
     "train_tied.py": "import tied\nmodel = tied.Net()\nloss = split_loss(model.decoder.weight)",
+    "odd_width.py": net(
+        layer="nn.Linear(4, 2); self.taps = taps",
+        forward="return self.layer(x) * (torch.ones((self.taps - 1) // 2 * 2 + 1) * torch.ones(self.taps)).sum()",
+    ).replace("(self):", "(self, taps):"),
+    "from_an_unset_flag.py": net(
+        "import argparse\ncli = argparse.ArgumentParser()\ncli.add_argument('--width')\nargs = cli.parse_args()",
+        "nn.Linear(2 * args.width, 2)",
+    )
+    + "model = Net()",
     "exits.py": net("import os\nos._exit(3)"),
     "writes.py": net(forward="torch.save(x, 'kept.pt'); open('new.txt', 'w').write('x'); return self.layer(x)"),
     "kept.pt": "precious",
@@ -161,7 +170,7 @@ def test_a_projects_command_line_gives_the_settings_of_a_model_that_it_picks_by_
 
 
 def test_guessed_sizes_that_disagree_are_no_finding(outcome):
-    blamed = {finding["file"] for finding in outcome[1]["findings"] if finding["file"].startswith("from_")}
+    blamed = {finding["file"] for finding in outcome[1]["findings"] if finding["file"].startswith(("from_", "odd"))}
     assert blamed == {"from_the_same_number.py"}
 
 

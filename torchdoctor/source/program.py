@@ -128,7 +128,7 @@ class Program:
         return statement
 
     def _add_block(self, block: list[ast.stmt], scope: Scope, guards: Guards, depth: int) -> None:
-        for node in block:
+        for node in (part for whole in block for part in syntax.single_imports(whole)):
             if isinstance(node, ast.If):
                 self._add_branches(node, scope, guards, depth)
             elif isinstance(node, ast.With | ast.Try) and (self._hazards.of(node) or _binds_nothing(node)):

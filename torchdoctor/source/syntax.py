@@ -50,6 +50,13 @@ def plain_calls(node: ast.AST) -> Iterator[ast.Call]:
             pending += list(ast.iter_child_nodes(current))[::-1]
 
 
+def single_imports(node: ast.stmt) -> list[ast.stmt]:
+    """`import gym, os` as two statements, so that a missing package does not take the other with it."""
+    if isinstance(node, ast.Import) and len(node.names) > 1:
+        return [ast.copy_location(ast.Import([name]), node) for name in node.names]
+    return [node]
+
+
 def bound_names(node: ast.AST) -> set[str]:
     """The names that running this binds in its own scope."""
     names: set[str] = set()

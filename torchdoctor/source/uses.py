@@ -16,7 +16,7 @@ class Uses:
         self.may_be_tuple = False
         self.length = 0
         self.unpacked_into: list[str] = []
-        self.compared_with: list[str] = []
+        self.compared_with: list[object] = []
         self.equal_to: list[int] = []
         self.attributes: dict[str, None] = {}
         self.keys: dict[str, None] = {}
@@ -62,6 +62,8 @@ class Uses:
                 self.optional = True
             case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value=int(number))]):
                 self.equal_to.append(number)
+            case ast.Compare(comparators=[ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items)]):
+                self.compared_with += [item.value for item in items if isinstance(item, ast.Constant) and item.value]
             case ast.Compare(comparators=[other]):
                 texts = (node.value for node in ast.walk(other) if isinstance(node, ast.Constant))
                 self.compared_with += [text for text in texts if isinstance(text, str)]

@@ -54,7 +54,7 @@ class Builder:
         if self._used:
             self.session = Session(self.target, self._program)
         self._used = True
-        model = self._as_written() if init is None else self._with(init)
+        model = self._as_written() if init is None and not self._is_told_cpu() else self._with(init or "")
         if not isinstance(model, nn.Module):
             raise NotAModel(f"`{self.candidate.name}` gives a {type(model).__name__}, not an nn.Module")
         _step_in_place_of_forward(model)
@@ -66,6 +66,15 @@ class Builder:
         for args, kwargs in self._from_file(), self._from_text(init):
             known |= signature.bind_partial(*args, **kwargs).arguments
         return known
+
+    def _is_told_cpu(self) -> bool:
+        """`Net(device="cpu")` is the caller's choice, and one with a GPU would make another."""
+        call, where = self.candidate.call, self.candidate.statement
+        given = next((keyword.value for keyword in call.keywords if keyword.arg == "device"), None) if call else None
+        if isinstance(given, ast.Name) and where:
+            writers = self._program.writers(given.id, where.scope, where.position)
+            given = getattr(writers[0].node, "value", None) if len(writers) == 1 else None
+        return given is not None and ast.unparse(given) in ("'cpu'", "torch.device('cpu')")
 
     def _as_written(self) -> Any:
         candidate, session = self.candidate, self.session
@@ -92,7 +101,8 @@ class Builder:
             return callee
         bound = arguments.signature_of(callee).bind_partial()
         bound.arguments.update(self.known_arguments(init))
-        if _wants_a_device(callee) and "device" not in bound.arguments:
+        is_told_cpu = self._is_told_cpu() and "device" not in self._from_text(init)[1]
+        if is_told_cpu or (_wants_a_device(callee) and "device" not in bound.arguments):
             bound.arguments["device"] = torch.device("cuda")  # stands for whichever device is being probed
         return callee(*bound.args, **bound.kwargs)
 

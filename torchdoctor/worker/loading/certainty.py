@@ -61,12 +61,18 @@ def _certain(outcomes: Sequence[Outcome], guessed: str) -> Outcome | None:
     if _touches_our_values(best):
         return None
     if sizes := [demand for demand in best.trial.demands if demand.kind == "size"]:
-        if _LIST.search(guessed) or _is_sized_by_one_guess(error, guessed):  # which should agree with the others
+        if guessed and _may_come_of(guessed, sizes[0], error):
             return None
         return best if _size_is_fixed(sizes[0], [o for o in same_place if _like(o, best)]) else None
     if isinstance(error, AttributeError | TypeError):
         return best if _is_misuse(error) else None
-    return best if (calls and "leaf Variable" in str(error)) or _is_view_of_strided(error) else None
+    is_illegal = (calls and "leaf Variable" in str(error)) or "Legacy autograd function" in str(error)
+    return best if is_illegal or _is_view_of_strided(error) else None
+
+
+def _may_come_of(guessed: str, demand: Demand, error: BaseException) -> bool:
+    """Nothing makes a guessed list, or a lone size, agree with the other guesses. And every guessed size is even."""
+    return bool(_LIST.search(guessed)) or _is_sized_by_one_guess(error, guessed) or abs(demand.got - demand.want) == 1
 
 
 def _is_sized_by_one_guess(error: BaseException, guessed: str) -> bool:

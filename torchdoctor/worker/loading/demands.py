@@ -144,6 +144,12 @@ def _reshape(call: Call) -> Iterator[Demand]:
         yield Demand("size", data.numel(), fixed * (math.ceil(data.numel() / fixed) if -1 in sizes else 1))
 
 
+def _expand(call: Call) -> Iterator[Demand]:
+    sizes = call.args[1] if isinstance(call.args[1], list | tuple) else call.args[1:]
+    pairs = zip(call.args[0].shape[::-1], sizes[::-1], strict=False)
+    yield from (Demand("size", got, want) for got, want in pairs if got != 1 and want != -1)
+
+
 def _joined(call: Call) -> Iterator[Demand]:
     shapes, axis = [list(tensor.shape) for tensor in call.args[0]], call.argument(1, "dim", 0)
     for first, second in itertools.pairwise(shapes):
@@ -203,6 +209,8 @@ _READERS: list[tuple[tuple[str, ...], Callable[[Call], Iterator[Demand]]]] = [
     (("einsum",), _einsum),
     (("embedding",), _embedding),
     (("view", "reshape", "unflatten"), _reshape),
+    (("expand_as",), _elementwise),
+    (("expand",), _expand),
     (("cat", "concat", "stack"), _joined),
     (
         ("max_pool", "avg_pool", "lp_pool", "unfold", "pad", "topk", "getitem", "select"),

@@ -118,7 +118,9 @@ class Discovery:
 
     def _can_run(self, name: str) -> bool:
         value = self._session.value_of(name)
-        return value is None or (compat.has_forward(value) and not inspect.isabstract(value))
+        if value is None:
+            return True
+        return compat.has_forward(value) and not inspect.isabstract(value) and not issubclass(value, nn.DataParallel)
 
     def _names_behind(self, node: ast.AST, where: Statement | None = None) -> set[str]:
         scope, position = (where.scope, where.position) if where else (self._program.top, self._program.end)

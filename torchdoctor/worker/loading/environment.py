@@ -84,6 +84,7 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
+unset_options: set[str] = set()  # those with no default, which a real command line may always give
 _parse = argparse.ArgumentParser.parse_known_args
 
 
@@ -97,6 +98,7 @@ def _defaults(parser: argparse.ArgumentParser, args: Any = None, namespace: Any 
             action.required, guesses[action.dest] = False, _guess(action)
     parsed, rest = _parse(parser, args or [], namespace)
     vars(parsed).update(guesses)
+    unset_options.update(name for name, value in vars(parsed).items() if value is None)
     if numbers := tuple(f"{name}={value!r}" for name, value in guesses.items() if isinstance(value, int | float)):
         channel.send(Given("variables", numbers, "guess"))
     return parsed, rest

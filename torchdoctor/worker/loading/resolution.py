@@ -15,7 +15,7 @@ from torchdoctor.source import reading
 from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices import limits
-from torchdoctor.worker.loading import certainty, examples, failures, independence, subject
+from torchdoctor.worker.loading import certainty, environment, examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
 from torchdoctor.worker.loading.guessing import Guesses
 from torchdoctor.worker.loading.inputs import Inputs
@@ -117,6 +117,7 @@ class Resolver:
             cause = self._builder.session.root_cause(error)
         in_the_model = any(site.code.co_name != "<module>" for site in sites.raised_at(cause))
         is_ours = self._init_guessed or bool(self._guesses and self._guesses.passed_through(cause))
+        is_ours |= bool(environment.unset_options) and "NoneType" in str(cause)
         by_itself = in_the_model and not is_ours and not self._is_from_another_statement(cause)
         if not failures.is_of_the_machine(cause) and (by_itself or isinstance(cause, MemoryError)):
             self._report(given)

@@ -24,6 +24,7 @@ from torchdoctor.worker.tracing import sites
 
 PATIENCE_SECONDS = 10
 _COUNTS = re.compile(r"^len\(|\.shape\[-?\d\]$|_space\.n$|(vocab_size|n_words|num_classes|num_features)$")
+_BOUNDS = re.compile(r"_space\.high(\[0\])?\)?$")
 _FROM_DATA = re.compile("vocab|token|word|char|class|label", re.IGNORECASE)
 _FROM_TORCHRUN = re.compile(r"(?P<rank>RANK'\]\)|get_rank\(\))$|(WORLD_SIZE'\]\)|get_world_size\(\))$")
 
@@ -193,6 +194,8 @@ def _guessed_size(node: ast.stmt) -> object:
         case ast.Assign(targets=[ast.Name() | ast.Attribute() as target], value=value):
             if launch := _FROM_TORCHRUN.search(text := ast.unparse(value)):
                 return 0 if launch["rank"] else 1
+            if _BOUNDS.search(text):
+                return 1
             if _COUNTS.search(text):
                 return vocabulary.number_for(syntax.last_name(target), vocabulary.SCALES[0])
     return None

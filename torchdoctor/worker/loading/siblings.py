@@ -58,7 +58,7 @@ def _run_tolerantly(file: str, module: ModuleType) -> None:
     except reading.Unreadable as error:
         raise ImportError(str(error)) from None
     hazards, missing = effects.Hazards(tree), _missing.setdefault(file, {})
-    for statement in tree.body:
+    for statement in (part for whole in tree.body for part in syntax.single_imports(whole)):
         try:
             if not isinstance(statement, syntax.DEFINITIONS) and (hazard := hazards.of(statement)):
                 raise Skipped(file, statement, hazard)
