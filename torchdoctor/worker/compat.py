@@ -84,7 +84,10 @@ def _overridable(real: Any) -> Any:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         roots = tuple(tensors) if isinstance(tensors, list | tuple) else (tensors,)
         if torch.overrides.has_torch_function(roots):
-            return torch.overrides.handle_torch_function(backward, roots, tensors, *args, **kwargs)
+            named = dict(
+                zip(("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs"), args, strict=False)
+            )
+            return torch.overrides.handle_torch_function(backward, roots, tensors, **named, **kwargs)
         return real(tensors, *args, **kwargs)
 
     return backward
@@ -190,7 +193,17 @@ def sparse_indices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def swap_data(storage: Any, other: Any) -> None:
-    storage._swap_data_ptr_(other)
+    """Exchange two storages' memory and sizes, and leave each the object that it was."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(other)
+        return
+    # Older versions lack the method. In their `StorageImpl`, the pointer, its deleter and owner, the device and the
+    # size are five words that follow the reference counts. That is checked before anything is written.
+    ours, theirs = ((ctypes.c_uint64 * 5).from_address(each._cdata + 16) for each in (storage, other))
+    for words, each in (ours, storage), (theirs, other):
+        if (words[0], words[4]) != (each.data_ptr(), each.nbytes()):
+            raise AttributeError("_swap_data_ptr_", name="torch.UntypedStorage._swap_data_ptr_")
+    ours[:], theirs[:] = theirs[:], ours[:]
 
 
 attention_by_parts = torch._scaled_dot_product_attention_math
@@ -259,14 +272,20 @@ def _without_override_check(function: Any) -> Any:
             scope[name] = _Unchecked(value)
         elif name.startswith("_") and value is not function and getattr(value, "__globals__", None) is names:
             scope[name] = _without_override_check(value)  # `meshgrid` and `unique` leave the check to a helper
-    # `max_pool2d` and its like only choose between two functions, which make the check on their behalf.
+    # `max_pool2d` and its like only choose between two functions, and the collectives only wrap one, which makes the
+    # check on their behalf.
     closure = tuple(
-        types.CellType(_without_override_check(cell.cell_contents)) if name in ("if_true", "if_false") else cell
+        types.CellType(_without_override_check(cell.cell_contents)) if _checks_for(function, name, cell) else cell
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
     )
     clone = types.FunctionType(code, scope, None, function.__defaults__, closure)
     clone.__kwdefaults__ = function.__kwdefaults__
     return clone
+
+
+def _checks_for(function: Any, name: str, cell: types.CellType) -> bool:
+    wrapped = getattr(function, "__wrapped__", None)
+    return name in ("if_true", "if_false") or (inspect.isfunction(wrapped) and cell.cell_contents is wrapped)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ _DISPATCH = re.compile(r"^  dispatch: *\n((?:    .*\n| *\n)+)", re.MULTILINE)
 _DELEGATE = re.compile(r"structured_delegate: *(\S+)")
 # `mps/MPSFallback.mm` registers these by hand, so the file does not list them.
 _MPS_FALLBACKS = {"embedding_renorm_", "linalg_svd", "_linalg_svd", "col2im", "upsample_nearest3d"}
+# And `torch/backends/mps/__init__.py` these, in the versions that have no native ones.
+_MPS_FALLBACKS |= {"native_group_norm", "native_group_norm_backward"}
 # What composites choose because the tensors are really on the CPU. On the device they choose something else.
 _CHOSEN_FOR_CPU = re.compile(r"mkldnn|_for_cpu|slow_conv|nnpack|^_empty_\w+_quantized")
 # Composites that only make an output and pass it to this operator.
