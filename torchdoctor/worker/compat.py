@@ -6,6 +6,7 @@ One that a version lacks fails in this file when it is used, so that the probe w
 import contextlib
 import ctypes
 import functools
+import importlib
 import inspect
 import os
 import types
@@ -224,6 +225,8 @@ def join_fake_group(ranks: int) -> None:
     from torch.distributed.tensor._sharding_prop import ShardingPropagator
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    if not _C._dispatch_has_kernel_for_dispatch_key("c10d::_reduce_scatter_base_", "Meta"):
+        importlib.import_module("torch.distributed._tools.fake_collectives")  # where 2.9 keeps those kernels
     propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
     def unseen(*args: Any) -> Any:  # DTensor finds shapes by running each operator on fake tensors of the full size
