@@ -20,9 +20,12 @@ _LACKING_ON_CUDA = re.compile(
     r"|_cdist_forward|_pdist_forward|_ctc_loss|igammac?_?|angle|histc|polar"
     r"|special_(zeta|ndtri|log_ndtr|erfcx|airy_ai|\w*bessel\w+|\w+_polynomial_\w+)"
 )
+_IS_2_14 = torch.__version__ >= "2.14"
+_GAINED_IN_2_14 = {("angle", torch.float16), ("angle", torch.bfloat16), ("polar", torch.float16)}
 # A GPU accumulates these in float32 and rounds once. Most CPUs have no such kernels, and take ten times as long.
 _ACCUMULATING = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution", "convolution_backward"}
 _NO_CPU_KERNEL = re.compile(r"not implemented for '(Half|BFloat16|Long|Int|Short|Char|Byte)'|Low precision dtypes")
+_ONLY_CUDA_SINCE_2_14 = re.compile(r"FFT doesn't support tensors of type: BFloat16|sampled_addmm: Expected self")
 # Checks of dtypes that torch makes before it chooses a kernel, and so on every device.
 _REFUSED_EVERYWHERE = re.compile(
     r"(Half|BFloat16) without overflow|unsupported ScalarType BFloat16"
@@ -44,7 +47,11 @@ def is_lacking_on_cuda(name: str) -> bool:
 
 def refuse_halves(op: Op) -> None:
     floats = {tensor.dtype for _, tensor in op.inputs if tensor.is_floating_point() and tensor.numel()}
-    if len(floats) == 1 and (dtype := floats.pop()) in HALVES:
+    if (
+        len(floats) == 1
+        and (dtype := floats.pop()) in HALVES
+        and not (_IS_2_14 and (op.info.name, dtype) in _GAINED_IN_2_14)
+    ):
         _refuse(f"CUDA has no {_name(dtype)} kernel for `{op.info.name.strip('_')}`")
 
 
@@ -65,7 +72,8 @@ def compute(op: Op, kernel: Callable[[Op], Any]) -> Any:
         return kernel(op)
     except RuntimeError as error:
         narrow = [t.dtype for _, t in op.inputs if t.dtype in HALVES or op.info.name == "histc"]
-        if not narrow or not _NO_CPU_KERNEL.search(str(error)):
+        is_gained = _IS_2_14 and machine.kind == "cuda" and _ONLY_CUDA_SINCE_2_14.search(str(error))
+        if not narrow or not (is_gained or _NO_CPU_KERNEL.search(str(error))):
             raise
     return kernel(_Widened(op, narrow[0]))
 
@@ -98,7 +106,7 @@ def transform(real: Any, *args: Any, **kwargs: Any) -> Any:
     signal = args[0] if args else kwargs.pop("input")
     if signal.dtype not in HALVES or device_of(signal) == HOST:
         return moves.run(real, (signal, *args[1:]), kwargs)
-    if signal.dtype is torch.bfloat16 and machine.kind == "cuda" and torch.__version__ < "2.14":
+    if signal.dtype is torch.bfloat16 and machine.kind == "cuda" and not _IS_2_14:
         _refuse("the FFT takes no bfloat16")
     machine.thread.half_transform = signal.dtype is torch.float16
     try:
