@@ -204,7 +204,8 @@ def swap_data(storage: Any, other: Any) -> None:
     for words, each in (ours, storage), (theirs, other):
         if (words[0], words[4]) != (each.data_ptr(), each.nbytes()):
             raise AttributeError("_swap_data_ptr_", name="torch.UntypedStorage._swap_data_ptr_")
-    ours[:], theirs[:] = theirs[:], ours[:]
+    for index in range(len(ours)):
+        ours[index], theirs[index] = theirs[index], ours[index]
 
 
 attention_by_parts = torch._scaled_dot_product_attention_math
