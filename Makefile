@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 # torchvision loads only beside the torch that it was built for, so the model libraries share an environment.
 LIBRARIES ?= .venv-libraries
 
-.PHONY: help demo test lint docs manual
+.PHONY: help demo test lengthy lint docs manual
 
 help:  ## List the targets
 	@sed -n "s/^\([a-z-]*\):.*## \(.*\)/\1: \2/p" $(MAKEFILE_LIST)
@@ -20,6 +20,9 @@ demo: $(READY)  ## Diagnose the five scenarios
 
 test: lint  ## Run everything that CI runs
 	$(BIN)/pytest -n 2 --dist loadgroup -q
+
+lengthy: $(READY)  ## Run the end-to-end tests that CI has no time for
+	$(BIN)/pytest -n 2 --dist loadgroup -q -m lengthy
 
 lint: $(READY)  ## Run ruff, mypy and the import contracts
 	$(BIN)/ruff check .

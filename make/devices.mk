@@ -9,8 +9,8 @@ calibrate:  ## On a machine with a GPU: record what it does with the device case
 	$(PYTHON) tests/devices/calibrate.py $(RECORDINGS)
 
 compat: $(READY)  ## Run the suite on the oldest and the newest torch, and check the types for macOS and Windows
-	$(MAKE) test TORCH=$(OLDEST_TORCH) VENV=.venv-$(OLDEST_TORCH)
-	$(MAKE) test TORCH=$(NEWEST_TORCH) VENV=.venv-$(NEWEST_TORCH)
+	$(MAKE) test lengthy TORCH=$(OLDEST_TORCH) VENV=.venv-$(OLDEST_TORCH)
+	$(MAKE) test lengthy TORCH=$(NEWEST_TORCH) VENV=.venv-$(NEWEST_TORCH)
 	$(BIN)/mypy --platform darwin
 	$(BIN)/mypy --platform win32
 

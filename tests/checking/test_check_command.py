@@ -52,6 +52,7 @@ def test_a_healthy_model_shows_its_vital_signs_and_needs_no_slow_import(tmp_path
     assert "guessed" not in result.out
 
 
+@pytest.mark.lengthy
 def test_the_wide_mlp_is_sized_and_never_allocated():
     report = torchdoctor("check", "scenarios/wide_mlp/bug.py", "--device", "cpu", "--format", "json").json
     (target,), (finding,) = report["targets"], report["findings"]

@@ -118,6 +118,7 @@ def test_a_class_in_a_notebook_is_shown_with_its_cell(monkeypatch):
     assert "14 |         x = self.stem(x).data" in repr(result)
 
 
+@pytest.mark.lengthy
 def test_memplan_is_the_commands_and_needs_no_weights(project):
     with torch.device("meta"):
         model, inputs = nn.Sequential(nn.Linear(30_000, 30_000)), torch.empty(8, 30_000)

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import junitparser
+import pytest
 from command import COMMAND, torchdoctor
 from projects import FORMATS, write
 
@@ -31,6 +32,7 @@ for _ in range(6):
 """
 
 
+@pytest.mark.lengthy
 def test_memplan_follows_the_settings_and_the_baseline_in_every_format(project):
     write("model.py", MODEL)
     entry = '{ target = "model.py:Wide", init = "width=4096", inputs = ["f32[1024,64]"] }'

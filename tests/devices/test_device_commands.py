@@ -34,6 +34,7 @@ def test_what_only_a_gpu_can_run_is_neither_a_finding_nor_a_pass(name, reason):
     assert (result.status, result.json["findings"]) == (2, [])
 
 
+@pytest.mark.lengthy
 def test_a_spawned_worker_is_on_the_same_machine():
     path = SCRIPTS / "spawned_workers.py"
     report = torchdoctor("run", path, "--simulate", "--format", "json").json

@@ -58,6 +58,7 @@ def rehearsal(tmp_path_factory):
     return json.loads(file.read_text())
 
 
+@pytest.mark.lengthy
 def test_a_rehearsal_replays_and_says_that_it_is_no_hardware(rehearsal):
     assert (rehearsal["hardware"], rehearsal["failures"]) == (False, {})
     assert len(calibrate.current_cases(rehearsal)) > 150
@@ -75,6 +76,7 @@ def test_a_rehearsal_replays_and_says_that_it_is_no_hardware(rehearsal):
         ("watched", "one device: gpu(2) + cpu(2)", {"faults": ["needs-cpu"]}),
     ],
 )
+@pytest.mark.lengthy
 def test_the_replay_notices_hardware_that_differs(rehearsal, mode, name, change):
     recording = copy.deepcopy(rehearsal)
     recording[mode][name] |= change

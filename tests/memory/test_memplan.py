@@ -67,6 +67,7 @@ def test_the_wide_perceptron_does_not_fit_and_nothing_would_help():
     assert plan["not_enough"]
 
 
+@pytest.mark.lengthy
 def test_an_expression_leaves_no_file_in_its_plan():
     result = torchdoctor("memplan", "nn.Linear(347904, 317644)", "--batch", 8)
     assert result.status == 0
@@ -75,6 +76,7 @@ def test_an_expression_leaves_no_file_in_its_plan():
     assert ".py" not in result.out
 
 
+@pytest.mark.lengthy
 def test_check_and_memplan_give_one_figure():
     arguments = "models.py:Encoder", "--format", "json"
     (checked,) = torchdoctor("check", *arguments, "--device", "cpu", "--steps", 1, cwd=FOLDER).json["targets"]

@@ -89,6 +89,7 @@ def test_the_script_sees_what_python_would_show_it(launch, tmp_path):
     assert not list(tmp_path.rglob("__pycache__"))
 
 
+@pytest.mark.lengthy
 def test_a_seeded_script_has_the_same_losses_watched_and_unwatched(tmp_path):
     (tmp_path / "train.py").write_text(SEEDED)
     result = torchdoctor("run", "train.py", "--simulate", "--format", "json", cwd=tmp_path)

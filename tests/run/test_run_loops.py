@@ -246,6 +246,7 @@ def test_a_refused_native_write_names_the_flag(reports, root):
 
 
 @on_linux
+@pytest.mark.lengthy
 def test_ranks_give_one_finding_for_each_cause():
     paths = [FIXTURES / "trainers" / f"{name}.py" for name in ("ranks_sound", "ranks_faulty", "spawned_faulty")]
     jobs = [job_for(path, steps=10, ranks=2 if path.stem.startswith("ranks") else None) for path in paths]
