@@ -48,7 +48,7 @@ FILES = {
     "shadowed.py": net("import tracker", "nn.Linear(tracker.config.width, 2)"),
     "foreign.py": net("import tensorflow as tf\nmodel = tf.matmul(1, 2)"),
     "nested.py": net(forward="return self.layer(torch.nested.as_nested_tensor([x[:1], x[1:]])).unbind()"),
-    "main.py": "parser.add_argument('--horizon', type=int, default=11)\nzoo[args.model](args)",
+    "main.py": "parser.add_argument('--horizon', type=int, default=2 * 6 - 1)\nzoo[args.model](args)",
     "zoo/forecaster.py": net(layer="nn.Linear(4, configs.horizon)").replace("(self):", "(self, configs):"),
     "from_a_list.py": net(
         layer="nn.Embedding(9, width); self.head = nn.Linear(sizes[0], 2)",
@@ -79,6 +79,7 @@ FILES = {
     "broken.py": net(forward="return (x"),
     "hangs.py": net(forward="while True: pass"),
     "unguessable.py": net(forward="assert x.shape[0] == x.shape[1] == x.sum(); return x"),
+    "agent.py": net(forward="raise NotImplementedError"),
     "markup.py": net(
         forward="raise ValueError('[/bold] \\x1b[31m \\ud800')", top="def get_inputs(): return [torch.ones(2, 4)]"
     ),
@@ -156,6 +157,11 @@ def test_a_failed_guess_gives_a_command_and_no_finding(target, outcome):
     assert target("unguessable.py")["status"] == "not_checked"
     assert "torchdoctor check unguessable.py:Net --input" in target("unguessable.py")["notes"][0]
     assert "unguessable.py" not in {finding["file"] for finding in outcome[1]["findings"]}
+
+
+def test_a_forward_that_only_raises_is_left_to_run(target):
+    assert target("agent.py")["status"] == "not_checked"
+    assert "try `torchdoctor run`" in target("agent.py")["reason"] and not target("agent.py")["notes"]
 
 
 def test_a_nan_from_a_guessed_argument_is_no_finding(target, outcome):

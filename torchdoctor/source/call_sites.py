@@ -5,7 +5,8 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,12 @@ from torchdoctor.source import folders, reading, syntax
 
 MAX_FILES, MAX_SCRIPTS = 300, 10
 _UNKNOWN: Any = object()
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
 Arguments = dict[int | str, Any]  # by position or keyword; only those that are literals, or lead back to one
 
 
@@ -101,9 +108,13 @@ def _json_settings(folder: Path) -> dict[str, Any]:
 
 
 def _literal(node: ast.expr) -> Any:
+    """Sizes are often written as a sum or a product, such as `24 * 7`."""
     try:
+        if isinstance(node, ast.BinOp) and (operate := _ARITHMETIC.get(type(node.op))):
+            sides = _literal(node.left), _literal(node.right)
+            return operate(*sides) if all(isinstance(side, int | float) for side in sides) else _UNKNOWN
         return ast.literal_eval(node)
-    except (ValueError, TypeError, RecursionError):
+    except (ValueError, TypeError, RecursionError, ArithmeticError):
         return _UNKNOWN
 
 

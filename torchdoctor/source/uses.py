@@ -2,10 +2,12 @@
 
 import ast
 import math
+from typing import TypeAlias
 
 from torchdoctor.source import syntax
 
 _ITERATING = {"len", "enumerate", "zip", "list", "tuple", "sum", "reversed", "sorted", "prod", "pairwise"}
+Names: TypeAlias = "str | tuple[Names, ...]"
 
 
 class Uses:
@@ -15,7 +17,7 @@ class Uses:
         self.called = self.called_bare = self.iterated = self.stored = self.optional = self.indexed = False
         self.may_be_tuple = False
         self.length = 0
-        self.unpacked_into: list[str] = []
+        self.unpacked_into: list[Names] = []
         self.compared_with: list[object] = []
         self.equal_to: list[int] = []
         self.attributes: dict[str, None] = {}
@@ -27,6 +29,7 @@ class Uses:
             if isinstance(n, ast.Name) and n.id == name and not isinstance(n.ctx, ast.Load)
         )
         last = min(stores, default=math.inf) if until_rebound else math.inf
+        self._asserted = {node.test for node in ast.walk(tree) if isinstance(node, ast.Assert)}
         for parent in (node for node in ast.walk(tree) if getattr(node, "lineno", 0) <= last):
             for child in ast.iter_child_nodes(parent):
                 if _refers_to(child, name) and isinstance(getattr(child, "ctx", None), ast.Load):
@@ -55,11 +58,11 @@ class Uses:
                 self.iterated = True
             case ast.Assign(targets=[ast.Tuple(elts=parts)]):
                 self.iterated, self.length = True, len(parts)
-                self.unpacked_into = [syntax.last_name(part) for part in parts]
+                self.unpacked_into = [_names_in(part) for part in parts]
             case ast.Assign(targets=[ast.Attribute()]):
                 self.stored = True
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
-                self.optional = True
+                self.optional |= parent not in self._asserted
             case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value=int(number))]):
                 self.equal_to.append(number)
             case ast.Compare(comparators=[ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items)]):
@@ -72,6 +75,10 @@ class Uses:
             case _:
                 return False
         return True
+
+
+def _names_in(target: ast.expr) -> Names:
+    return tuple(map(_names_in, target.elts)) if isinstance(target, ast.Tuple) else syntax.last_name(target)
 
 
 def _refers_to(node: ast.AST, name: str) -> bool:

@@ -32,6 +32,16 @@ def holds_for_any_arguments(error: BaseException) -> bool:
     return isinstance(error, TypeError) and "is not a Module subclass" in str(error)
 
 
+def is_only_a_stub(model: nn.Module) -> bool:
+    """Whether forward does nothing but raise, as in an agent that is used through `act` and `evaluate`."""
+    forward = arguments.source_tree(type(model).forward)
+    return (
+        isinstance(forward, ast.FunctionDef)
+        and isinstance(forward.body[-1], ast.Raise)
+        and not any(isinstance(node, ast.Return) for node in ast.walk(forward))
+    )
+
+
 def certain_failure(attempts: Sequence[Sequence[Outcome]], guessed: str) -> Outcome | None:
     """The failure that no input avoids, given each constructor guess's failed attempts. Usually there is none.
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchdoctor.records.inputs import TensorSpec
 from torchdoctor.source import reading
-from torchdoctor.source.uses import Uses
+from torchdoctor.source.uses import Names, Uses
 from torchdoctor.worker import compat
 from torchdoctor.worker.loading import arguments, repairs, vocabulary
 from torchdoctor.worker.tracing import layers, sites
@@ -37,6 +37,7 @@ def _integers(*sizes: int, below: int = FIRST_BOUND) -> TensorSpec:
 
 FLAT, SEQUENCE, IMAGE = _floats(FEATURES), _floats(STEPS, FEATURES), _floats(3, SIDE, SIDE)
 VIDEO, TOKENS, IDS, SCALARS = _floats(3, FRAMES, SIDE, SIDE), _integers(STEPS), _integers(), _floats()
+CELL_STATE, LAYERED_STATE = _floats(FEATURES + 2), TensorSpec("f32", (1, BATCH, FEATURES + 2), batch_axis=1)
 _SHAPE_IN_WORDS = re.compile(r"[(\[]\s*((?:[\w*]+\s*[,x×]\s*)+[\w*]+)\s*[)\]]")
 
 
@@ -121,18 +122,24 @@ def _bundles(model: nn.Module, name: str, leads: list[TensorSpec]) -> list[Any]:
             uses.keys or fields, key=lambda key: vocabulary.role_of(key) not in ("image", "tokens", "any")
         )
         leads = {"tokens": [TOKENS], "image": [IMAGE]}.get(vocabulary.role_of(first), []) + leads
-        bundles = [{first: lead, **{key: _member(key, lead) for key in others}} for lead in leads]
+        bundles = [{first: lead, **{key: _member(model, key, lead) for key in others}} for lead in leads]
         return bundles if uses.keys else [SimpleNamespace(**bundle) for bundle in bundles]
     if uses.attributes or not (uses.length or uses.indexed):
         return []
-    names = uses.unpacked_into[1:] or [""] * max(uses.length - 1, 1)
-    named = [(lead, *(_member(name, lead) for name in names)) for lead in leads]
+    names: list[Names] = uses.unpacked_into[1:] or [""] * max(uses.length - 1, 1)
+    named = [(lead, *(_member(model, name, lead) for name in names)) for lead in leads]
     alike = [(lead,) * (1 + len(names)) for lead in leads]
     return list(dict.fromkeys(itertools.chain.from_iterable(zip(named, alike, strict=True))))
 
 
-def _member(key: str, lead: TensorSpec) -> Any:
-    return next(_for_role(vocabulary.role_of(key), lead), lead)
+def _member(model: nn.Module, key: Names, lead: TensorSpec) -> Any:
+    """No alternatives are tried inside a bundle, so a state is made to suit the model's layers."""
+    if isinstance(key, tuple):
+        return tuple(_member(model, inner, lead) for inner in key)
+    role = vocabulary.role_of(key)
+    if role == "state" and any(isinstance(layer, compat.RNNCellBase) for layer in model.modules()):
+        return CELL_STATE
+    return next(_for_role(role, lead), lead)
 
 
 def own_states(model: nn.Module) -> list[Any]:
@@ -178,6 +185,7 @@ def _for_role(role: vocabulary.Role, lead: TensorSpec) -> Iterator[Any]:
         yield TensorSpec("bool", (steps, steps), fill=True)
     elif role == "lengths":
         yield TensorSpec("i64", (BATCH,), fill=tuple(max(steps - n, 1) for n in range(BATCH)), batch_axis=0)
+        yield TensorSpec("i64", (BATCH, 1), fill=steps, batch_axis=0)
     elif role == "labels":
         classes = [_integers(below=2), _integers(steps, below=2), _integers(*sizes[1:], below=2)]
         yield from [lead] if lead.dtype == "i64" else []
@@ -185,8 +193,7 @@ def _for_role(role: vocabulary.Role, lead: TensorSpec) -> Iterator[Any]:
     elif role == "time":
         yield from (IDS, replace(SCALARS, below=1), _floats(1))
     elif role == "state":
-        layered = TensorSpec("f32", (1, BATCH, FEATURES + 2), batch_axis=1)
-        yield from (layered, (layered, layered), _floats(FEATURES + 2), (_floats(FEATURES + 2),) * 2)
+        yield from (LAYERED_STATE, (LAYERED_STATE,) * 2, CELL_STATE, (CELL_STATE,) * 2)
     elif role == "adjacency":
         yield from (TensorSpec("f32", (BATCH, BATCH), below=1), replace(_floats(steps, steps), below=1))
     elif role == "edges":

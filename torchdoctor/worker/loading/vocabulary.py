@@ -78,7 +78,7 @@ _ROLES: list[tuple[str, Role]] = [
     (r"adj.*|a|a_hat|laplacian", "adjacency"),
     (r"(.*_)?(labels?|targets?|gt|truth|true|class|classes)|y", "labels"),
     (r"t|time|times|timesteps?|time_steps?|sigma|noise_level", "time"),
-    (r"(prev_|last_|init_|initial_)?(hidden|hiddens|hidden_state|hx|h0|c0|h_0|h_prev|hc|cell|states?|carry)", "state"),
+    (r"(prev_|last_|init_|initial_)?(hiddens?|hidden_state|[hc](x|_?0|_prev)|hc|cell|states?|carry)", "state"),
     (r".*(token|_ids?|word|char|sentence|text|caption|indices).*|ids?|idx|users?|items?", "tokens"),
     (r".*(img|image|pixel|frame|photo|picture).*", "image"),
     (r"(n|num|max)_.*|.*_(size|ratio|rate|prob|scale)|temperature|alpha|beta|steps?|epoch|start_pos|depth", "number"),
