@@ -79,6 +79,19 @@ FILES = {
     "broken.py": net(forward="return (x"),
     "hangs.py": net(forward="while True: pass"),
     "unguessable.py": net(forward="assert x.shape[0] == x.shape[1] == x.sum(); return x"),
+    "lab/__init__.py": "",
+    "lab/widths.py": "WIDTH = 4",
+    "lab/trial.ipynb": notebook("from widths import *", net(layer="nn.Linear(WIDTH, 2)"), "model = Net()"),
+    "audio.py": "import absent_audio\nBINS = absent_audio.bins()",
+    "from_a_star.py": net("from audio import *", "nn.Linear(BINS, 2)") + "model = Net()",
+    "extras.py": "try:\n    from absent_extra import Head\nexcept ImportError:\n    pass\ndef head(): return Head()",
+    "from_an_extra.py": net("from extras import head", "head()") + "model = Net()",
+    "from_a_branch.py": net(
+        layer="nn.Linear(size, Absent.width)", top="try: import Absent\nexcept ImportError: pass"
+    ).replace("(self):", "(self, size):")
+    + "def train(kind='a'):\n    if kind == 'b':\n        size = len(kind) * 1.0\n        model = Net(size)",
+    "from_a_cache.py": net(top="def cached(name): return None")
+    + "def restore():\n    open(cached('net'))\n    return Net()\nmodel = restore()",
     "agent.py": net(forward="raise NotImplementedError"),
     "markup.py": net(
         forward="raise ValueError('[/bold] \\x1b[31m \\ud800')", top="def get_inputs(): return [torch.ones(2, 4)]"
@@ -120,7 +133,10 @@ def target(outcome):
 
 @pytest.mark.parametrize(
     "file",
-    ["src/shop/models/relative.py", "experiments/rooted.py", "baseline/nets/vendored.py", "exits.py", "writes.py"],
+    [
+        *("src/shop/models/relative.py", "experiments/rooted.py", "baseline/nets/vendored.py"),
+        *("exits.py", "writes.py", "lab/trial.ipynb"),
+    ],
 )
 def test_it_loads(target, file):
     assert target(file)["status"] == "checked", target(file)["reason"]
@@ -133,6 +149,10 @@ def test_a_skipped_exit_is_named(target):
 def test_a_package_that_the_model_needs_is_named(target):
     assert target("experiments/needs_package.py")["status"] == "not_checked"
     assert "pip install absent_logger" in target("experiments/needs_package.py")["reason"]
+
+
+def test_a_package_behind_a_star_import_is_named(target):
+    assert "pip install absent_audio" in target("from_a_star.py")["reason"]
 
 
 def test_a_folder_is_not_taken_for_the_package_of_its_name(target, outcome):
@@ -175,7 +195,7 @@ def test_a_projects_command_line_gives_the_settings_of_a_model_that_it_picks_by_
     assert target("zoo/forecaster.py")["parameters"] == (4 + 1) * 11
 
 
-def test_guessed_sizes_that_disagree_are_no_finding(outcome):
+def test_guesses_that_disagree_and_what_is_missing_here_are_no_finding(outcome):
     blamed = {finding["file"] for finding in outcome[1]["findings"] if finding["file"].startswith(("from_", "odd"))}
     assert blamed == {"from_the_same_number.py"}
 

@@ -23,6 +23,7 @@ _CHANGING_METHOD = re.compile(
 _CHANGING_FUNCTION = re.compile(
     r".*(init|freeze|norm|replace|convert|patch|setattr|apply|register|add_|reset|grad).*|.*_"
 )
+_FILLING = re.compile("load|copy|fill|resize", re.IGNORECASE)
 _SETTING = re.compile(
     r"sys\.path\.\w+|os\.(chdir|environ\b.*)|torch\.(set_default_dtype|backends\..*)|(torch|np|numpy|random)\b.*seed"
 )
@@ -86,6 +87,11 @@ def changed_names(statement: ast.AST) -> set[str]:
         if names & bound_names(loop.target):  # `for p in model.parameters(): p.requires_grad = False`
             names.update(node.id for node in ast.walk(loop.iter) if isinstance(node, ast.Name))
     return {name for name in names if name}
+
+
+def may_fill(call: ast.Call) -> set[str | None]:
+    """The variables that a call whose result is dropped may be there to change: `data.load()`, `load(image, batch)`."""
+    return {root_name(call.func), *map(root_name, call.args[:1] if _FILLING.search(last_name(call.func)) else ())}
 
 
 def is_setting(statement: ast.stmt) -> bool:

@@ -58,8 +58,28 @@ def _replace_compile() -> None:
     nn.Module.compile = lambda self, *args, **kwargs: _say("`torch.compile`", self)
 
 
+_Scripted = torch.jit.ScriptModule
+
+
+class _PassesForScripted(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _Scripted) if cls is _EagerBase else super().__instancecheck__(instance)
+
+
+class _EagerBase(nn.Module, metaclass=_PassesForScripted):
+    """In place of `torch.jit.ScriptModule`, whose subclasses compile themselves as they are built."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _say("TorchScript", self)
+
+    def save(self, file: Any, *args: Any, **kwargs: Any) -> None:
+        _save(self, file)
+
+
 def _replace_torchscript() -> None:
     real_save, real_load = torch.jit.save, torch.jit.load
+    torch.jit.ScriptModule = _EagerBase
 
     def unchanged(subject: Any = None, *args: Any, **kwargs: Any) -> Any:
         subject = (

@@ -32,6 +32,14 @@ def holds_for_any_arguments(error: BaseException) -> bool:
     return isinstance(error, TypeError) and "is not a Module subclass" in str(error)
 
 
+def is_in_the_model(error: BaseException) -> bool:
+    """Of a failure while building. Code that only fetches settings or files may fail for want of them."""
+    if all(site.code.co_name == "<module>" for site in sites.raised_at(error)):
+        return False
+    in_a_module = any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in sites.frames_of(error))
+    return in_a_module or bool(failed_calls(error)) or holds_for_any_arguments(error)
+
+
 def is_only_a_stub(model: nn.Module) -> bool:
     """Whether forward does nothing but raise, as in an agent that is used through `act` and `evaluate`."""
     forward = arguments.source_tree(type(model).forward)
@@ -71,13 +79,23 @@ def _certain(outcomes: Sequence[Outcome], guessed: str) -> Outcome | None:
     if _touches_our_values(best):
         return None
     if sizes := [demand for demand in best.trial.demands if demand.kind == "size"]:
-        if guessed and _may_come_of(guessed, sizes[0], error):
+        if _is_size_of_an_input(best, sizes[0]) or (guessed and _may_come_of(guessed, sizes[0], error)):
             return None
         return best if _size_is_fixed(sizes[0], [o for o in same_place if _like(o, best)]) else None
     if isinstance(error, AttributeError | TypeError):
         return best if _is_misuse(error) else None
     is_illegal = (calls and "leaf Variable" in str(error)) or "Legacy autograd function" in str(error)
     return best if is_illegal or _is_view_of_strided(error) else None
+
+
+def _is_size_of_an_input(outcome: Outcome, demand: Demand) -> bool:
+    """A layer that is handed a guess as it is would take another, though the search did not find it."""
+    assert outcome.trial.error
+    handed = [tensor for _, given in failed_modules(outcome.trial.error)[:1] for tensor in tensors_in(given)]
+    ours = [tensor for _, tensor in outcome.trial.inputs.tensors()]
+    position = slice(1, None) if "state" in demand.meaning else slice(1)
+    is_layer = any(layers.is_builtin(module) for module, _ in failed_modules(outcome.trial.error)[:1])
+    return is_layer and any(tensor is guess for tensor in handed[position] for guess in ours)
 
 
 def _may_come_of(guessed: str, demand: Demand, error: BaseException) -> bool:

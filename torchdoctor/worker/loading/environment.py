@@ -52,9 +52,9 @@ def fresh_module(target: Target) -> ModuleType:
 
 
 def _packages(file: Path) -> list[Path]:
-    """The packages that a file is in, outermost first."""
+    """The packages that a file is in, outermost first. A notebook runs from its own folder, and is in none."""
     folders: list[Path] = []
-    for folder in file.parents:
+    for folder in file.parents if file.suffix != ".ipynb" else ():
         if not (folder / "__init__.py").exists():
             break
         folders.insert(0, folder)

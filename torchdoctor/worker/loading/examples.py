@@ -75,6 +75,8 @@ def inputs_of(example: Example, builder: Builder, model: nn.Module) -> Inputs:
     for failed in session.failed_before(syntax.arguments_of(example.call), where) if where else ():
         if failed.binds:  # the name still holds an earlier value, such as a list that was to be stacked
             raise session.failures[failed]
+    if where and session.was_never_filled(syntax.arguments_of(example.call), where):
+        raise ValueError("they are filled from data that was not loaded")
     inputs = Inputs.of(model, args, kwargs).changed(
         lambda _, tensor: tensor.detach().requires_grad_(tensor.requires_grad)
     )

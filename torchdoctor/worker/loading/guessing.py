@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -78,7 +78,9 @@ class Guesses:
         places, lessons = sites.raised_at(error), self._lessons
         if self._last is None or len(lessons.tried) >= MAX_LESSONS:
             return
-        if missing := [name for name in self.passed_through(error) if name not in lessons.passed_through]:
+        if self._learn_optional(error):
+            return
+        if missing := [name for name in self._passed_through(error) if name not in lessons.passed_through]:
             lessons.passed_through += missing
             return
         if self._last.own_settings and not any(site.code.co_name == "forward" for site in places):
@@ -87,28 +89,42 @@ class Guesses:
         for site in places:
             node = mentions.node_at(site.span)
             named = [syntax.last_name(inner) for inner in ast.walk(node)] if node else []
-            if "'NoneType' object is not callable" in str(error) and self._needs_optional(named):
-                return
             for name in filter(self._last.guessed.__contains__, named):
                 if (kind := _kind_wanted(error, self._last.guessed[name])) and (name, kind) not in lessons.tried:
                     lessons.tried.add((name, kind))
                     lessons.kinds[name] = kind
                     return
 
-    def passed_through(self, error: BaseException) -> list[str]:
+    def left_out(self, error: BaseException) -> bool:
+        """Whether the error asks for an argument that did not seem to be needed."""
+        return bool(self._passed_through(error) or self._needed_optional(error))
+
+    def _passed_through(self, error: BaseException) -> list[str]:
         """The arguments that `def resnet(**kwargs)` was not known to need."""
         kinds = {parameter.kind for parameter in arguments.signature_of(self._callee).parameters.values()}
         if inspect.Parameter.VAR_KEYWORD in kinds and isinstance(error, TypeError):
             return re.findall(r"'(\w+)'", str(error).partition(" required ")[2])
         return []
 
-    def _needs_optional(self, named: list[str]) -> bool:
-        """`shared=None` may be a layer that the model cannot do without."""
-        for name, parameter in arguments.signature_of(self._callee).parameters.items():
-            if parameter.default is None and name in named and name not in {*self._known, *self._lessons.kinds}:
-                self._lessons.kinds[name] = "callable"
-                return True
-        return False
+    def _needed_optional(self, error: BaseException) -> list[str]:
+        """`width=None` may be something that the model cannot do without."""
+        places = [site.span for site in sites.raised_at(error)]
+        if "NoneType" in str(error):
+            suspects = [mentions.node_at(place) for place in places]
+        else:
+            is_check = isinstance(error, AssertionError) or any(
+                isinstance(mentions.node_at(p), ast.Raise) for p in places[:1]
+            )
+            suspects = [mentions.condition_at(place) for place in places[:1] if is_check]
+        named = {syntax.last_name(inner) for node in suspects if node for inner in ast.walk(node)}
+        parameters = arguments.signature_of(self._callee).parameters.values()
+        unset = (p.name for p in parameters if p.default is None and p.name not in {*self._known, *self._lessons.kinds})
+        return [name for name in unset if name in named]
+
+    def _learn_optional(self, error: BaseException) -> bool:
+        needed = self._needed_optional(error)[:1]
+        self._lessons.kinds |= dict.fromkeys(needed, "callable" if "not callable" in str(error) else "number")
+        return bool(needed)
 
 
 def _kind_wanted(error: BaseException, guess: str) -> Kind | None:
@@ -118,6 +134,8 @@ def _kind_wanted(error: BaseException, guess: str) -> Kind | None:
             return "layer"
         return "tensor" if hasattr(torch.Tensor, error.name) else "text" if hasattr(str, error.name) else "settings"
     if isinstance(error, TypeError):
+        if is_list and re.search(r'but got (list|tuple)|concatenate \w+ \(not "(int|float)"', text):
+            return "number"
         if re.search("no len|not iterable|not subscriptable|unpack|concatenate|iterable, not", text):
             return None if is_list else "list"
         if "not callable" in text or "Module subclass" in text:
@@ -195,6 +213,8 @@ class _Guesser:
     def _of_kind(self, kind: Kind, name: str, uses: Uses, namespace: dict[str, Any]) -> str:
         scale, number = self._scale, vocabulary.number_for(name.removesuffix("_list"), self._scale)
         if kind == "list":
+            if vocabulary.is_interval(name) and uses.length in (0, 2):
+                return "(0.1, 0.5)"
             step = "kernel" in name and scale is vocabulary.SCALES[0]
             items = [number + index * step for index in range(uses.length or scale.list_length)]
             return repr(tuple(items) if uses.may_be_tuple else items)
@@ -218,6 +238,8 @@ class _Guesser:
             return next((key for key in modules if re.search("block|neck", key, re.IGNORECASE)), None)
         if _CONFIG.fullmatch(lowered):
             return self._config(name, namespace)
+        if offering := [key for key, kind in modules.items() if _offers(kind, uses.attributes)]:
+            return self._instance(modules[offering[-1]], offering[-1])
         if uses.called or "Module" in annotation or (_MODULE.fullmatch(lowered) and uses.stored_only):
             twins = [key for key in modules if key.lower().endswith(lowered.replace("_", ""))]
             return self._instance(modules[twins[0]], twins[0]) if twins else "passthrough()"
@@ -238,6 +260,12 @@ class _Guesser:
         if uses.keys:
             return "{" + ", ".join(f"{key!r}: {value}" for key, value in fields.items()) + "}"
         return f"namespace({', '.join(f'{key}={value}' for key, value in fields.items())})"
+
+
+def _offers(kind: type, attributes: Collection[str]) -> bool:
+    """Whether this class adds to nn.Module all the methods that are called on an argument."""
+    special = [name for name in attributes if not hasattr(nn.Module, name)]
+    return bool(special) and all(callable(getattr(kind, name, None)) for name in special)
 
 
 def _where_it_means_the_same(name: str, tree: ast.AST) -> ast.AST:

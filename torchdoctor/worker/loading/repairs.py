@@ -61,14 +61,26 @@ def shrunk(guess: Guess) -> Iterator[Guess]:
     """A repair of the channels may have enlarged the sides with them."""
     for side in (8, 32, 64) if is_large(guess) else ():
         yield edited(guess, lambda s: replace(s, shape=(*s.shape[:2], *(min(n, side) for n in s.shape[2:]))))  # noqa: B023
+    for spec in specs_in(guess)[:1] if is_large(guess) else ():  # such as time, where frequency had to grow
+        yield from (_resized(guess, spec.shape[axis], 32, only_axis=axis) for axis in _free_axes(spec)[:0:-1])
 
 
-def repaired(guess: Guess, demand: Demand, refused: int | None) -> Iterator[Guess]:
+def repaired(guess: Guess, demands: list[Demand], refused: int | None) -> Iterator[Guess]:
     """`refused` is the slot whose own tensor the operation refused, if that is known."""
-    for candidate in _repairs(guess, demand, refused):
+    each = (candidate for demand in demands for candidate in _repairs(guess, demand, refused))
+    for candidate in (*_all_at_once(guess, demands), *each):
         specs = specs_in(candidate)
         if all(min(spec.shape, default=1) > 0 and math.prod(spec.shape) <= MAX_ELEMENTS for spec in specs):
             yield candidate
+
+
+def _all_at_once(guess: Guess, demands: list[Demand]) -> Iterator[Guess]:
+    """A layer that fixes several sizes gets no further until every one is right."""
+    fixed = [demand for demand in demands if demand.kind == "size" and demand.meaning]
+    if len({demand.got for demand in fixed}) > 1:
+        for demand in fixed:
+            guess = _resized(guess, demand.got, demand.want)
+        yield guess
 
 
 def _repairs(guess: Guess, demand: Demand, refused: int | None) -> Iterator[Guess]:

@@ -115,8 +115,8 @@ class Resolver:
         except (Exception, SystemExit) as error:
             channel.debug(error)
             cause = self._builder.session.root_cause(error)
-        in_the_model = any(site.code.co_name != "<module>" for site in sites.raised_at(cause))
-        is_ours = self._init_guessed or bool(self._guesses and self._guesses.passed_through(cause))
+        in_the_model = certainty.is_in_the_model(cause)
+        is_ours = self._init_guessed or bool(self._guesses and self._guesses.left_out(cause))
         is_ours |= bool(environment.unset_options) and "NoneType" in str(cause)
         by_itself = in_the_model and not is_ours and not self._is_from_another_statement(cause)
         if not failures.is_of_the_machine(cause) and (by_itself or isinstance(cause, MemoryError)):
@@ -200,7 +200,9 @@ class Resolver:
         assert nearest.trial.error
         cause = self._builder.session.root_cause(nearest.trial.error)
         if self._model is not None and certainty.is_only_a_stub(self._model):
-            return Unchecked("its forward only raises, so it is used through other methods: try `torchdoctor run`")
+            return Unchecked(
+                "it has no forward that returns, so it is used through other methods: try `torchdoctor run`"
+            )
         source: Source = "flag" if self._options.inputs else "guess"
         self._report((*self._givens[0], Given("input", nearest.specs, source)))
         if certain and cause is nearest.trial.error and not self._is_from_another_statement(cause):

@@ -130,7 +130,7 @@ class Search:
                 continue
             miss = min((abs(math.log(d.want / d.got)) for d in demands if d.got and d.want), default=math.inf)
             refused = next((index for index, slot in enumerate(self._slots) if slot.name == trial.refused), None)
-            children = [child for demand in demands for child in repairs.repaired(guess, demand, refused)]
+            children = list(repairs.repaired(guess, demands, refused))
             for child in (*children[:4], *self._alternatives(guess, trial), *children[4:]):
                 heapq.heappush(queue, ((-trial.progress, miss, repairs.is_large(child)), next(order), child))
         return accident

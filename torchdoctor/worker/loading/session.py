@@ -90,11 +90,17 @@ class Session:
     def may_have_caused(self, error: BaseException) -> bool:
         """Whether this could come of running only a part of the file."""
         if isinstance(error, NameError) and error.name:
-            return "@" in error.name or any(
-                error.name in s.binds for s in self.program.statements if s.scope.function is None
-            )
+            return "@" in error.name or self._is_bound_somewhere(error.name, error)
         unset = (s.node for s in self.failures if isinstance(s.node, ast.Assign | ast.AugAssign) and not s.binds)
         return next(unset, None) is not None
+
+    def _is_bound_somewhere(self, name: str, error: BaseException) -> bool:
+        """In a branch that was not taken, say, or by an import that the file lets fail."""
+        code = next((site.code for site in sites.raised_at(error)), None)
+        if code and code.co_filename != self.file:
+            return name in syntax.bound_names(reading.tree_or_empty(code.co_filename))
+        in_preview = code is None or code.co_name == "<module>"
+        return any(name in s.binds for s in self.program.statements if in_preview or s.scope.function is None)
 
     def failed_before(self, nodes: Iterable[ast.expr], where: Statement) -> list[Statement]:
         """The statements that should have made or changed these values, and failed."""
@@ -107,13 +113,20 @@ class Session:
 
     def lacks_data(self, nodes: list[ast.expr], where: Statement | None) -> bool:
         """As `dataset.vocab` does, if `dataset.load()` failed or was left out."""
-        if where is None:
-            return False
-        names = {name for node in nodes for name in syntax.names_read_now(node)}
+        return where is not None and bool(self.was_never_filled(nodes, where) or self.failed_before(nodes, where))
+
+    def was_never_filled(self, nodes: list[ast.expr], where: Statement) -> bool:
+        """Whether a call that may have changed one of these values was left out."""
+        names = {
+            name
+            for node in nodes
+            for name in syntax.names_read_now(node)
+            if not any(writer.is_import for writer in self.program.writers(name, where.scope, where.position))
+        }
         earlier = (each for each in self.program.statements[: where.position] if each.scope is where.scope)
         left_out = (each.node for each in earlier if each not in self._attempted)
         calls = (node.value for node in left_out if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
-        return any(syntax.root_name(call.func) in names for call in calls) or bool(self.failed_before(nodes, where))
+        return any(not names.isdisjoint(effects.may_fill(call)) for call in calls)
 
     def skipped_endings(self) -> list[siblings.Skipped]:
         """Where Python itself would never have got past, had it run the file from the top."""

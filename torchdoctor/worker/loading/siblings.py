@@ -48,8 +48,10 @@ def why_missing(error: BaseException) -> BaseException | None:
         entry = entry.tb_next
     if not isinstance(error, NameError) or entry is None:
         return None
-    missing = _missing.get(entry.tb_frame.f_code.co_filename, {})
-    return missing.get(error.name or "") or missing.get("*")
+    file, name = entry.tb_frame.f_code.co_filename, error.name or ""
+    takes_all = "*" in syntax.bound_names(reading.tree_or_empty(file))
+    sources = [_missing.get(file, {}), *(_missing.values() if takes_all else ())]
+    return next((missing[key] for key in (name, "*") for missing in sources if key in missing), None)
 
 
 def _run_tolerantly(file: str, module: ModuleType) -> None:

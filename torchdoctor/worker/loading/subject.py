@@ -12,7 +12,7 @@ from torchdoctor.records.job import Recipe
 from torchdoctor.records.units import GIB, MIB
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
-from torchdoctor.worker.loading import examples, resizing, vocabulary
+from torchdoctor.worker.loading import examples, resizing
 from torchdoctor.worker.loading.building import Builder
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.pristine import Pristine
@@ -73,7 +73,7 @@ class Subject:
     model: nn.Module
     inputs: Inputs
     device: str = "cpu"
-    lengths_on_device: bool = False
+    on_host: set[str] = field(default_factory=set)  # the inputs that are not moved
     files: set[str] = field(default_factory=set)
 
     @classmethod
@@ -111,8 +111,7 @@ class Subject:
         """A fresh copy on the device, since a model may change its inputs."""
 
         def fresh(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            stays = vocabulary.role_of(name) == "lengths" and not self.lengths_on_device
-            moved = tensor.detach().clone() if stays else tensor.detach().to(self.device, copy=True)
+            moved = tensor.detach().clone() if name in self.on_host else tensor.detach().to(self.device, copy=True)
             return moved.requires_grad_(tensor.requires_grad)
 
         return (inputs or self.inputs).changed(fresh)

@@ -37,6 +37,7 @@ def _integers(*sizes: int, below: int = FIRST_BOUND) -> TensorSpec:
 
 FLAT, SEQUENCE, IMAGE = _floats(FEATURES), _floats(STEPS, FEATURES), _floats(3, SIDE, SIDE)
 VIDEO, TOKENS, IDS, SCALARS = _floats(3, FRAMES, SIDE, SIDE), _integers(STEPS), _integers(), _floats()
+LATENT = _floats(FEATURES, 1, 1)  # a generator would multiply an image's sides
 CELL_STATE, LAYERED_STATE = _floats(FEATURES + 2), TensorSpec("f32", (1, BATCH, FEATURES + 2), batch_axis=1)
 _SHAPE_IN_WORDS = re.compile(r"[(\[]\s*((?:[\w*]+\s*[,x×]\s*)+[\w*]+)\s*[)\]]")
 
@@ -80,6 +81,10 @@ def first_inputs(model: nn.Module, name: str) -> list[Any]:
     for layer in model.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             likely.append(TOKENS)
+        elif (
+            isinstance(layer, nn.ConvTranspose2d) and not likely and layer.padding == (0, 0) and layer.stride == (1, 1)
+        ):
+            likely.append(LATENT)
         elif isinstance(layer, compat.Convolution):
             likely.append((SEQUENCE, IMAGE, VIDEO)[len(layer.kernel_size) - 1])
         elif isinstance(layer, compat.RNNBase | nn.MultiheadAttention) or "attention" in type(layer).__name__.lower():
@@ -137,13 +142,11 @@ def _member(model: nn.Module, key: Names, lead: TensorSpec) -> Any:
     if isinstance(key, tuple):
         return tuple(_member(model, inner, lead) for inner in key)
     role = vocabulary.role_of(key)
-    if role == "state" and any(isinstance(layer, compat.RNNCellBase) for layer in model.modules()):
-        return CELL_STATE
-    return next(_for_role(role, lead), lead)
+    return CELL_STATE if role == "state" and _has_cell(model) else next(_for_role(role, lead), lead)
 
 
 def own_states(model: nn.Module) -> list[Any]:
-    """Like what the model's `init_hidden(batch_size)` gives, if it has one."""
+    """Like what the model's `init_hidden(batch_size)` gives, if it has one; else what a cell takes."""
 
     def spec(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -155,7 +158,11 @@ def own_states(model: nn.Module) -> list[Any]:
     for name in filter(_MAKES_STATE.fullmatch, dir(type(model))):
         with contextlib.suppress(Exception):
             return [spec(getattr(model, name)(_MARKED_BATCH))]
-    return []
+    return [CELL_STATE] if _has_cell(model) else []
+
+
+def _has_cell(model: nn.Module) -> bool:
+    return any(isinstance(layer, compat.RNNCellBase) for layer in model.modules())
 
 
 def companions(parameter: inspect.Parameter, first: Any, states: list[Any]) -> list[Any]:

@@ -32,13 +32,14 @@ _COUNT = r"(n|num|nb|no|number_of)_?"
 _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r".*drop.*|dp(_.*)?|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
     (r".*(eps|epsilon)", lambda _: 1e-5),
-    (r"lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
+    (r".*log.*_min|min_log.*", lambda _: -5),
+    (r".*_(min|low)|lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
     (r".*(momentum|alpha|beta(\d|_\w+)?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
      lambda _: 0.5),
     (r"(mask|keep).*_(ratio|rate)", lambda _: 0.5),
     (r".*(pad\w*_(idx|id|index|token\w*)|ignore_index|pad_?idx)|seed|.*rank|gpu|.*_id|.*_idx|index|idx", lambda _: 0),
     (r".*(stride|dilation|groups?|ngpu|world_size|padding)s?|pad|s", lambda _: 1),
-    (r".*(kernel|filter_size|ksize|window).*|k|ks", lambda _: 3),
+    (r".*(kernel|filter_size|k_?size|window).*|k|ks", lambda _: 3),
     (r"(?!.*head_?(dim|size|width)|(d|dim)_.*).*heads?(_num|_count)?|h", lambda scale: scale.heads),
     (r".*patch_?(size|height|width|len)", lambda scale: scale.patch),
     (r".*(img|image|im|pic)_?(size|height|width|res\w*|dim)|.*resolution|height", lambda scale: scale.image),
@@ -63,6 +64,10 @@ _FLAG = re.compile(
 def number_for(name: str, scale: Scale) -> float:
     lowered = name.lower().strip("_")
     return next((value(scale) for pattern, value in _NUMBERS if re.fullmatch(pattern, lowered)), scale.width)
+
+
+def is_interval(name: str) -> bool:
+    return bool(re.fullmatch(r"(.*_)?(bounds|range|limits|betas)", name.lower()))
 
 
 def is_flag(name: str) -> bool:

@@ -13,7 +13,7 @@ from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading import failures, vocabulary
+from torchdoctor.worker.loading import failures
 from torchdoctor.worker.loading.building import Builder, NotAModel
 from torchdoctor.worker.loading.discovery import Discovery
 from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
@@ -23,6 +23,7 @@ from torchdoctor.worker.probes import (
     batches,
     effort,
     gradients,
+    handover,
     hardware,
     modes,
     numerics,
@@ -190,17 +191,5 @@ def _load(job: Job, fits: bool) -> Subject:
         raise Stopped(f"it could not be built on {job.device}: {failures.summary(error)}") from error
     with channel.held_back():
         numerics.clean_inputs(subject)
-    if machine.simulated and any(vocabulary.role_of(name) == "lengths" for name, _ in subject.inputs.tensors()):
-        _place_lengths(subject)
+    handover.settle(subject, by_experiment=machine.simulated)
     return subject
-
-
-def _place_lengths(subject: Subject) -> None:
-    """Packing wants lengths on the CPU and masking wants them on the device: a caller would do what works."""
-    complaints = []
-    for subject.lengths_on_device in False, True:
-        with channel.held_back() as held, contextlib.suppress(Exception):
-            subject.forward()
-        violations.forget()
-        complaints.append(len(held))
-    subject.lengths_on_device = complaints[1] < complaints[0]
