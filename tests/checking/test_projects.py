@@ -58,6 +58,10 @@ FILES = {
         layer="nn.Embedding(9, width); self.head = nn.Linear(joined, 2)",
         forward="return self.head(torch.cat([self.layer(x)] * 2, -1))",
     ).replace("(self):", "(self, width, joined):"),
+    "from_a_constant.py": net(
+        layer="nn.Embedding(9, 120); self.head = nn.Linear(width, width); self.tail = nn.Linear(width, 2)",
+        forward="return self.tail(self.head(self.layer(x)))",
+    ).replace("(self):", "(self, width):"),
     "from_the_same_number.py": net(
         layer="nn.Embedding(9, width); self.head = nn.Linear(width, 2)",
         forward="return self.head(torch.cat([self.layer(x)] * 2, -1))",

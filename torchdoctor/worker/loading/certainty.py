@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from types import ModuleType
 
 import torch
@@ -57,7 +58,10 @@ def certain_failure(attempts: Sequence[Sequence[Outcome]], guessed: str) -> Outc
     """
     verdicts = [_certain(outcomes, guessed) for outcomes in attempts]
     places = {sites.raised_at(v.trial.error)[0].span if v and v.trial.error else None for v in verdicts}
-    return verdicts[0] if len(places) == 1 and None not in places else None
+    # Sizes whose ratio moves with the guessed arguments would meet at some other arguments.
+    sizes = (next((d for d in v.trial.demands if d.kind == "size" and d.want), None) for v in verdicts if v)
+    ratios = {Fraction(size.got, size.want) for size in sizes if size}
+    return verdicts[0] if len(places) == 1 and None not in places and len(ratios) < 2 else None
 
 
 def _certain(outcomes: Sequence[Outcome], guessed: str) -> Outcome | None:
