@@ -96,6 +96,8 @@ FILES = {
     + "def train(kind='a'):\n    if kind == 'b':\n        size = len(kind) * 1.0\n        model = Net(size)",
     "from_a_cache.py": net(top="def cached(name): return None")
     + "def restore():\n    open(cached('net'))\n    return Net()\nmodel = restore()",
+    "shared.py": "from types import SimpleNamespace\ncfg = SimpleNamespace(widths=[4])",
+    "from_shared_settings.py": net("from shared import cfg", "nn.Linear(cfg.widths[0], cfg.widths[1])"),
     "agent.py": net(forward="raise NotImplementedError"),
     "markup.py": net(
         forward="raise ValueError('[/bold] \\x1b[31m \\ud800')", top="def get_inputs(): return [torch.ones(2, 4)]"

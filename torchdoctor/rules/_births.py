@@ -41,7 +41,8 @@ def fault(seen: NonFinite, severity: Severity) -> Fault:
 
 
 def _remedy(seen: NonFinite) -> str:
-    for name in seen.born.name, seen.kernel:
+    overflows = "pow" in seen.born.name and seen.value == "Inf" and not seen.in_backward  # a power, and no root
+    for name in () if overflows else (seen.born.name, seen.kernel):
         for words, remedy in _REMEDIES.items():
             if any(word in name for word in words):
                 return remedy

@@ -89,6 +89,14 @@ def changed_names(statement: ast.AST) -> set[str]:
     return {name for name in names if name}
 
 
+def parser_grouped_by(statement: ast.stmt) -> str | None:
+    """An option that is added to `group = parser.add_argument_group()` is added to `parser`."""
+    match statement:
+        case ast.Assign(value=ast.Call(func=ast.Attribute(value=parser, attr=method))):
+            return root_name(parser) if method in ("add_argument_group", "add_mutually_exclusive_group") else None
+    return None
+
+
 def may_fill(call: ast.Call) -> set[str | None]:
     """The variables that a call whose result is dropped may be there to change: `data.load()`, `load(image, batch)`."""
     return {root_name(call.func), *map(root_name, call.args[:1] if _FILLING.search(last_name(call.func)) else ())}

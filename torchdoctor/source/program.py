@@ -61,6 +61,7 @@ class Program:
         self._hazards = effects.Hazards(tree)
         self._writers: dict[Variable, list[Statement]] = defaultdict(list)
         self._previewed: set[str] = set()
+        self._parser_of: dict[str, str] = {}  # by the name of one of its groups
         self._add_block(tree.body, self.top, (), 0)
         for name, function in self.functions.items():
             if name not in self._previewed:
@@ -119,7 +120,10 @@ class Program:
         self.statements.append(statement)
         for name in statement.binds:
             self._writers[statement.home, name].append(statement)
-        for name in set() if isinstance(node, syntax.DEFINITIONS) else effects.changed_names(node) - statement.binds:
+        if parser := effects.parser_grouped_by(node):
+            self._parser_of |= dict.fromkeys(statement.binds, self._parser_of.get(parser, parser))
+        changed = set() if isinstance(node, syntax.DEFINITIONS) else effects.changed_names(node) - statement.binds
+        for name in changed | {self._parser_of[group] for group in changed & self._parser_of.keys()}:
             variable = self.variable(name, scope, statement.position)
             writers = self._writers.get(variable)
             # A preview must not change what lies outside it, and calling into a library does not change the library.

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from torchdoctor.source import syntax
 
 _ITERATING = {"len", "enumerate", "zip", "list", "tuple", "sum", "reversed", "sorted", "prod", "pairwise"}
+_LIBRARIES = {"F", "torch", "nn", "np", "math"}  # `F.pad` is no use of an argument `pad`
 Names: TypeAlias = "str | tuple[Names, ...]"
 
 
@@ -31,6 +32,9 @@ class Uses:
         last = min(stores, default=math.inf) if until_rebound else math.inf
         self._asserted = {node.test for node in ast.walk(tree) if isinstance(node, ast.Assert)}
         for parent in (node for node in ast.walk(tree) if getattr(node, "lineno", 0) <= last):
+            match parent:
+                case ast.Call(func=ast.Attribute(value=holder, attr="get"), args=[ast.Constant(value=str(key)), *rest]):
+                    self.keys |= {key: None} if _refers_to(holder, name) and not rest else {}
             for child in ast.iter_child_nodes(parent):
                 if _refers_to(child, name) and isinstance(getattr(child, "ctx", None), ast.Load):
                     others += not self._note(parent, child)
@@ -84,4 +88,4 @@ def _names_in(target: ast.expr) -> Names:
 def _refers_to(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.Subscript):
         return isinstance(node.slice, ast.Constant) and node.slice.value == name
-    return syntax.last_name(node) == name
+    return syntax.last_name(node) == name and (isinstance(node, ast.Name) or syntax.root_name(node) not in _LIBRARIES)

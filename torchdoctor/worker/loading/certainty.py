@@ -9,8 +9,8 @@ from types import ModuleType
 import torch
 from torch import nn
 
-from torchdoctor.source import mentions, syntax
-from torchdoctor.worker.loading import arguments
+from torchdoctor.source import mentions, reading, syntax
+from torchdoctor.worker.loading import arguments, vocabulary
 from torchdoctor.worker.loading.demands import Demand
 from torchdoctor.worker.loading.failures import CONTAINERS, is_of_the_machine, mere_folder, values_in_failing_code
 from torchdoctor.worker.loading.search import Outcome, furthest
@@ -39,6 +39,18 @@ def is_in_the_model(error: BaseException) -> bool:
         return False
     in_a_module = any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in sites.frames_of(error))
     return in_a_module or bool(failed_calls(error)) or holds_for_any_arguments(error)
+
+
+def reads_imported_settings(error: BaseException) -> bool:
+    """Whether the failing constructor reads a shared `cfg`, which the script that builds it would have filled."""
+    frames = (frame for frame in sites.frames_of(error) if sites.is_users(frame.f_code.co_filename))
+    if (frame := next(frames, None)) is None or holds_for_any_arguments(error):
+        return False
+    imports = (
+        node for node in ast.walk(reading.tree_or_empty(frame.f_code.co_filename)) if isinstance(node, ast.ImportFrom)
+    )
+    imported = {name for node in imports for name in syntax.bound_names(node)}
+    return any(map(vocabulary.is_settings, imported.intersection(frame.f_code.co_names)))
 
 
 def is_only_a_stub(model: nn.Module) -> bool:

@@ -50,15 +50,15 @@ def demands_of(error: BaseException) -> list[Demand]:
     ]
 
 
-def _needs_floats(data: torch.Tensor) -> Iterator[Demand]:
+def _needs_floats(data: torch.Tensor, features: int = 0) -> Iterator[Demand]:
     if not data.is_floating_point():
-        yield Demand("floats")
+        yield Demand("floats", want=features)
 
 
 def _of_layer(layer: nn.Module, given: tuple[Any, ...]) -> Iterator[Demand]:
     data: Any = given[0].data if isinstance(given[0], nn.utils.rnn.PackedSequence) else given[0]
     if isinstance(layer, compat.RNNBase | compat.RNNCellBase):
-        yield from _needs_floats(data)
+        yield from _needs_floats(data, layer.input_size)
         yield Demand("size", data.shape[-1], layer.input_size, "input features")
         state = given[1][0] if len(given) > 1 and isinstance(given[1], tuple | list) else (*given, None)[1]
         if isinstance(state, torch.Tensor):
@@ -75,7 +75,7 @@ def _of_layer(layer: nn.Module, given: tuple[Any, ...]) -> Iterator[Demand]:
 
 def _linear(call: Call) -> Iterator[Demand]:
     data, weight = call.argument(0, "input"), call.argument(1, "weight")
-    yield from _needs_floats(data)
+    yield from _needs_floats(data, weight.shape[-1])
     yield Demand("size", data.shape[-1], weight.shape[-1], "features")
 
 

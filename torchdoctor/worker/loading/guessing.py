@@ -21,11 +21,13 @@ from torchdoctor.worker.tracing import sites
 
 MAX_NESTING = 3
 MAX_LESSONS = 12
-Kind = Literal["list", "number", "whole", "tensor", "text", "layer", "callable", "settings"]
-_CONFIG = re.compile(r"(\w+_)?(configs?|cfgs?|conf|args|opts?|options|params|hparams|hps|hp|settings)")
+WITHOUT_WEIGHTS = "pretrained=False"
+Kind = Literal["list", "number", "whole", "tensor", "array", "text", "layer", "callable", "settings"]
 _SEQUENCE = re.compile(r".*(sizes|dims|widths|depths|_list|strides|mults|filters_per\w+)")
 _MODULE = re.compile(r"(\w+_)?(model|module|net|backbone|encoder|decoder|fn|layer|sublayer|base|head|embed)")
 _CHECKPOINT = re.compile(r"(\w+_)?((model|bert|pretrained|encoder)_(name|path|id|dir)\w*|name_or_path|checkpoint)")
+_TABLE = re.compile(r"(\w+_)?(emb\w*|weights?|words?)_(matrix|vectors|weights?|table)|pretrained_(emb|vec)[a-z]*")
+_EMBEDDING_WIDTH = re.compile(r"(word_)?emb[a-z]*_?(dim|size)")
 _LINEAR_PARTS = {"weight", "bias", "in_features", "out_features"}
 
 
@@ -43,6 +45,7 @@ class _Lessons:
     kinds: dict[str, Kind] = field(default_factory=dict)
     tried: set[tuple[str, Kind]] = field(default_factory=set)
     avoid_own_settings: bool = False
+    without_weights: bool = False  # `pretrained=True` wants a file that is not here
     passed_through: list[str] = field(default_factory=list)  # required by whatever receives the `**kwargs`
 
 
@@ -59,7 +62,10 @@ class Guesses:
         for scale, stated in (vocabulary.SCALES[0], self._stated()), *((scale, {}) for scale in vocabulary.SCALES):
             while True:
                 self._last = _Guesser(scale, self._file, stated, self._lessons)
-                if (guess := self._last.call(self._callee, self._known)) in tried:
+                guess = self._last.call(self._callee, self._known)
+                if self._lessons.without_weights and "pretrained=" not in guess:
+                    guess = ", ".join(filter(None, (guess, WITHOUT_WEIGHTS)))
+                if guess in tried:
                     break
                 tried.add(guess)
                 yield guess
@@ -70,13 +76,16 @@ class Guesses:
         project, name = Project(self._file), getattr(self._callee, "__name__", "")
         names: dict[int | str, str] = dict(enumerate(arguments.signature_of(self._callee).parameters))
         passed = {names.get(key, str(key)): value for key, value in project.arguments_for(name).items()}
-        takes_settings = any(_CONFIG.fullmatch(parameter.lower()) for parameter in names.values())
+        takes_settings = any(vocabulary.is_settings(parameter) for parameter in names.values())
         return (project.command_line_defaults() if takes_settings else {}) | project.settings_for(name) | passed
 
     def learn(self, error: BaseException) -> None:
         """If the error shows that a guess was the wrong kind of thing, the next one is made with another."""
         places, lessons = sites.raised_at(error), self._lessons
         if self._last is None or len(lessons.tried) >= MAX_LESSONS:
+            return
+        if isinstance(error, FileNotFoundError) and "pretrained" in arguments.signature_of(self._callee).parameters:
+            lessons.without_weights = True
             return
         if self._learn_optional(error):
             return
@@ -132,11 +141,14 @@ def _kind_wanted(error: BaseException, guess: str) -> Kind | None:
     if isinstance(error, AttributeError) and error.name:
         if error.name in _LINEAR_PARTS:
             return "layer"
-        return "tensor" if hasattr(torch.Tensor, error.name) else "text" if hasattr(str, error.name) else "settings"
+        owners: dict[Kind, type] = {"tensor": torch.Tensor, "text": str, "callable": nn.Module}
+        return next((kind for kind, owner in owners.items() if hasattr(owner, error.name)), "settings")
     if isinstance(error, TypeError):
         if is_list and re.search(r'but got (list|tuple)|concatenate \w+ \(not "(int|float)"', text):
             return "number"
-        if re.search("no len|not iterable|not subscriptable|unpack|concatenate|iterable, not", text):
+        if "expected np.ndarray" in text:
+            return "array"
+        if re.search("no len|not iterable|support iteration|not subscriptable|unpack|concatenate|iterable, not", text):
             return None if is_list else "list"
         if "not callable" in text or "Module subclass" in text:
             return "callable"
@@ -187,7 +199,9 @@ class _Guesser:
             return self._instance(kind, annotation)
         if lowered == "device":
             return "'cuda'"  # stands for whichever device is being probed
-        if name in self._stated and not uses.called and not _CONFIG.fullmatch(lowered):
+        if _TABLE.fullmatch(lowered) and not uses.optional and annotation in ("", "Tensor", "ndarray"):
+            return self._of_kind("tensor", name, uses, namespace)
+        if name in self._stated and not uses.called and not vocabulary.is_settings(name):
             return repr(self._stated[name])
         if lowered == "dtype":
             return "torch.float32"
@@ -218,9 +232,12 @@ class _Guesser:
             step = "kernel" in name and scale is vocabulary.SCALES[0]
             items = [number + index * step for index in range(uses.length or scale.list_length)]
             return repr(tuple(items) if uses.may_be_tuple else items)
-        if kind == "tensor":
-            is_table = re.search("emb|weights|vectors|matrix", name)
-            return f"torch.randn({f'{vocabulary.VOCABULARY}, ' if is_table else ''}{scale.width})"
+        if kind in ("tensor", "array"):
+            shape = str(scale.width)
+            if re.search("emb|weights|vectors|matrix", name):
+                widths = (v for key, v in self._stated.items() if _EMBEDDING_WIDTH.fullmatch(key) and type(v) is int)
+                shape = f"{vocabulary.VOCABULARY}, {next(widths, scale.width)}"
+            return f"torch.randn({shape})" + (".cpu().numpy()" if kind == "array" else "")
         if kind == "settings":
             return self._config(name, namespace) or "None"
         others = {"text": repr(name), "layer": f"nn.Linear({scale.width}, {scale.width})", "callable": "passthrough()"}
@@ -236,7 +253,7 @@ class _Guesser:
             return "nn.Identity"
         if re.fullmatch(r"block(_?(cls|class|type))?", lowered):
             return next((key for key in modules if re.search("block|neck", key, re.IGNORECASE)), None)
-        if _CONFIG.fullmatch(lowered):
+        if vocabulary.is_settings(name):
             return self._config(name, namespace)
         if offering := [key for key, kind in modules.items() if _offers(kind, uses.attributes)]:
             return self._instance(modules[offering[-1]], offering[-1])

@@ -90,6 +90,8 @@ def _repairs(guess: Guess, demand: Demand, refused: int | None) -> Iterator[Gues
         yield edited(
             guess, lambda s: replace(s, below=min(s.below, demand.want)) if s.dtype == "i64" and s.below else s
         )
+    elif demand.kind == "floats" and demand.want and refused:  # features for each of the first input's tokens
+        yield edited(guess, lambda s: TensorSpec("f32", (*s.shape, demand.want), batch_axis=s.batch_axis), refused)
     elif demand.kind == "grow":
         for size in sizes[:2]:
             yield _resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)

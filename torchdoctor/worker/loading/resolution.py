@@ -17,7 +17,7 @@ from torchdoctor.worker import channel
 from torchdoctor.worker.devices import limits
 from torchdoctor.worker.loading import certainty, environment, examples, failures, independence, subject
 from torchdoctor.worker.loading.building import CONVENTION, Builder, NotAModel
-from torchdoctor.worker.loading.guessing import Guesses
+from torchdoctor.worker.loading.guessing import WITHOUT_WEIGHTS, Guesses
 from torchdoctor.worker.loading.inputs import Inputs
 from torchdoctor.worker.loading.search import Outcome, Search, furthest
 from torchdoctor.worker.loading.subject import Subject
@@ -118,6 +118,7 @@ class Resolver:
         in_the_model = certainty.is_in_the_model(cause)
         is_ours = self._init_guessed or bool(self._guesses and self._guesses.left_out(cause))
         is_ours |= bool(environment.unset_options) and "NoneType" in str(cause)
+        is_ours |= self._builder.candidate.call is None and certainty.reads_imported_settings(cause)
         by_itself = in_the_model and not is_ours and not self._is_from_another_statement(cause)
         if not failures.is_of_the_machine(cause) and (by_itself or isinstance(cause, MemoryError)):
             self._report(given)
@@ -141,7 +142,7 @@ class Resolver:
             stated = Given("input", self._options.inputs, "flag")
             return self._try_stated(model, inputs, replace(recipe, inputs=self._options.inputs), (*given, stated))
         # The file's own inputs suit the file's own model, and perhaps no other.
-        if (example := examples.find(self._builder)) and (init is None or example.statement is None):
+        if (example := examples.find(self._builder)) and (init in (None, WITHOUT_WEIGHTS) or example.statement is None):
             channel.stage("making the file's own inputs")
             try:
                 inputs = examples.inputs_of(example, self._builder, model)
@@ -159,7 +160,7 @@ class Resolver:
                 self._guesses.learn(nearest)
             return None
         if search.only_positive:
-            channel.send(Remark("normal random inputs give NaN, so yours were taken to lie between 0 and 1"))
+            channel.send(Remark("normal random inputs give NaN or Inf, so yours were taken to lie between 0 and 1"))
         self._report((*given, Given("input", specs, "guess" if specs else "defaults")))
         return Subject.load(self._builder, replace(recipe, inputs=specs, guessed=True), fits)
 

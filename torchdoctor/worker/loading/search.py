@@ -171,10 +171,16 @@ class Search:
             if vocabulary.role_of(slot.name) == "mask" and isinstance(guess[index], TensorSpec):
                 flipped = repairs.edited(guess, _flipped, index)
                 guess = min(guess, flipped, key=self._blindness)
-        if not self._attempt(guess).is_finite and (other := self._attempt(_positive(guess))).is_finite:
+        if not self._is_in_range(guess) and self._is_in_range(_positive(guess)):
+            other = self._attempt(_positive(guess))
             self.only_positive = not other.error
             return guess if other.error else _positive(guess)
         return guess
+
+    def _is_in_range(self, guess: Guess) -> bool:
+        """Pixels often lie between 0 and 1. Nothing says so of other inputs, so their overflow stays a finding."""
+        trial, is_image = self._attempt(guess), any(len(spec.shape) > 3 for spec in repairs.specs_in(guess)[:1])
+        return trial.is_finite and not (is_image and trial.overflows)
 
     def _blindness(self, guess: Guess) -> tuple[bool, bool, int]:
         """A mask of the wrong polarity gives NaN, or hides the inputs from some parameters."""

@@ -41,6 +41,11 @@ class Trial:
         with unobserved():
             return all(facts(t).blank or not t.is_floating_point() or not t.isnan().any() for t in self.outputs)
 
+    @property
+    def overflows(self) -> bool:
+        with unobserved():
+            return any(not facts(t).blank and t.is_floating_point() and t.isinf().any() for t in self.outputs)
+
 
 class _Watcher(Observer):
     def __init__(self, trial: Trial) -> None:

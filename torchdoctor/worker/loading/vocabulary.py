@@ -55,6 +55,7 @@ _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
      lambda s: s.channels_in),
     (rf"({_COUNT}|d_|dim_)?(in|inp|input|inputs|obs|state)(_?(features?|feats?|size|dims?))?", lambda s: s.features_in),
 ]  # fmt: skip
+_SETTINGS = re.compile(r"(\w+_)?(configs?|cfgs?|conf|args|opts?|options|params|hparams|hps|hp|settings)")
 _FLAG = re.compile(
     r"(use|is|has|with|do|add|return|apply|enable|no|need|share|tie)_.*|.*_first|"
     r"(.*_)?(bias|bidirectional|bidir|pretrained|residual|causal|affine|inplace|verbose|training|bn|cuda|bilinear)"
@@ -68,6 +69,10 @@ def number_for(name: str, scale: Scale) -> float:
 
 def is_interval(name: str) -> bool:
     return bool(re.fullmatch(r"(.*_)?(bounds|range|limits|betas)", name.lower()))
+
+
+def is_settings(name: str) -> bool:
+    return bool(_SETTINGS.fullmatch(name.lower()))
 
 
 def is_flag(name: str) -> bool:

@@ -48,12 +48,20 @@ def rule_out_chance(subject: Subject, experiment: Experiment) -> None:
         return True
 
     # ReLU units that are dead for one sign of their weights are alive for the other. A dropped chunk stays dead.
-    narrow = [name for name in zero() if experiment.touched[name] and len(experiment.parameters[name]) <= NARROW]
-    for name in *narrow[:MAX_RETRIES], *[name for name, _ in experiment.dead_parts()][:MAX_RETRIES]:
-        layer = subject.model.get_submodule(name.rpartition(".")[0])
-        _negate(layer)
+    def doubtful() -> list[str]:
+        narrow = [name for name in zero() if experiment.touched[name] and len(experiment.parameters[name]) <= NARROW]
+        return narrow + [name for name, _ in experiment.dead_parts()]
+
+    def try_negated(names: list[str]) -> None:
+        owners = {subject.model.get_submodule(name.rpartition(".")[0]) for name in names}
+        _negate(owners)
         try_with(subject.inputs)
-        _negate(layer)
+        _negate(owners)
+
+    if len(doubtful()) > MAX_RETRIES:
+        try_negated(doubtful())
+    for name in doubtful()[: 2 * MAX_RETRIES]:
+        try_negated([name])
     # A small image or a short sequence shrinks to one place, over which pooling and attention do nothing.
     if (subject.recipe.guessed or subject.recipe.sides) and (zero() or any(experiment.dead_parts())):
         if any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors()):
@@ -62,9 +70,9 @@ def rule_out_chance(subject: Subject, experiment: Experiment) -> None:
             experiment.size_is_fixed = not try_with(resizing.with_length(subject.inputs, axis, LONG))
 
 
-def _negate(layer: nn.Module) -> None:
+def _negate(owners: set[nn.Module]) -> None:
     with unobserved():
-        for name, parameter in layer.named_parameters(recurse=False):
+        for name, parameter in (named for owner in owners for named in owner.named_parameters(recurse=False)):
             is_chosen = name == "bias" and parameter.abs().max() > 1  # torch draws none so large
             if parameter.is_floating_point() and not is_chosen:
                 parameter.data.neg_()

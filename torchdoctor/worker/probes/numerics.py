@@ -107,12 +107,13 @@ def _edges(subject: Subject) -> Iterator[tuple[str, Inputs]]:
 
         return inputs.changed(change)
 
+    has_lengths = any(vocabulary.role_of(name) == "lengths" for name, _ in inputs.tensors())
     if lead.is_floating_point():
         # Inputs that had to be guessed positive are probabilities or the like, for which zero may be out of bounds.
         if not (subject.recipe.guessed and lead.min() > 0):
             yield "a sample of zeros", with_sample(0, lambda _, tensor: tensor is lead)
             yield "a sample whose values are all equal", with_sample(1, lambda _, tensor: tensor is lead)
-    elif lead.dim() > 1 and lead.dtype != torch.bool:
+    elif lead.dim() > 1 and lead.dtype != torch.bool and not has_lengths:  # they would say that it is not empty
         yield "a sample that is all padding", with_sample(_padding_id(subject.model), lambda _, tensor: tensor is lead)
     for name, mask in inputs.tensors():
         if vocabulary.role_of(name) == "mask" and mask.dim() > 1 and mask.numel() and mask is not lead:
