@@ -1,6 +1,7 @@
 """Run the command as a user would."""
 
 import json
+import signal
 import subprocess
 import sys
 import textwrap
@@ -30,6 +31,11 @@ def torchdoctor(*arguments, cwd=ROOT, env=None):
     result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
     assert "Traceback (most recent call last)" not in result.out + result.err, result.err
     return result
+
+
+def heed_interrupts():
+    """For `preexec_fn`: a suite that a shell started in the background hands down an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def write_files(folder, files):

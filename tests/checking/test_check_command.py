@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from command import COMMAND, ROOT, torchdoctor, write_files
+from command import COMMAND, ROOT, heed_interrupts, torchdoctor, write_files
 
 from torchdoctor import rules
 from torchdoctor.reporters.rule_pages import as_markdown
@@ -67,7 +67,11 @@ def test_an_interrupt_ends_even_a_model_that_ignores_it(tmp_path):
     stubborn = "import signal; [signal.signal(s, signal.SIG_IGN) for s in (2, 15)]; __import__('time').sleep(999)"
     write_files(tmp_path, {"model.py": MODEL.format(stubborn)})
     process = psutil.Popen(
-        [*COMMAND, "check", "model.py", "--verbose"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+        [*COMMAND, "check", "model.py", "--verbose"],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=heed_interrupts,
     )
     next(line for line in process.stderr if "running forward" in line)
     workers = process.children(recursive=True)

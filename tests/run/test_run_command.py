@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from command import COMMAND, FIXTURES, torchdoctor
+from command import COMMAND, FIXTURES, heed_interrupts, torchdoctor
 
 from torchdoctor.records.loop import Course, Step
 from torchdoctor.reporters import course
@@ -104,7 +104,9 @@ def test_a_seeded_script_has_the_same_losses_watched_and_unwatched(tmp_path):
 def test_ctrl_c_reports_what_was_seen_and_leaves_no_process(tmp_path):
     (tmp_path / "train.py").write_text(WAITING)
     command = [*COMMAND, "run", "train.py", "--format", "json"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_interrupts
+    ) as running:
         started = [psutil.Process(int(pid)) for pid in running.stderr.readline().split()]
         running.send_signal(signal.SIGINT)
         report = json.loads(running.communicate(timeout=60)[0])
