@@ -187,6 +187,7 @@ def test_a_failed_guess_gives_a_command_and_no_finding(target, outcome):
 
 def test_a_forward_that_only_raises_is_left_to_run(target):
     assert target("agent.py")["status"] == "not_checked"
+    assert "NotImplementedError at agent.py:10" in target("agent.py")["reason"]
     assert "try `torchdoctor run`" in target("agent.py")["reason"] and not target("agent.py")["notes"]
 
 

@@ -201,9 +201,8 @@ class Resolver:
         assert nearest.trial.error
         cause = self._builder.session.root_cause(nearest.trial.error)
         if self._model is not None and certainty.is_only_a_stub(self._model):
-            return Unchecked(
-                "it has no forward that returns, so it is used through other methods: try `torchdoctor run`"
-            )
+            advice = "if it is used through other methods, try `torchdoctor run`"
+            return Unchecked(f"its forward never returns ({failures.summary(cause)}): {advice}")
         source: Source = "flag" if self._options.inputs else "guess"
         self._report((*self._givens[0], Given("input", nearest.specs, source)))
         if certain and cause is nearest.trial.error and not self._is_from_another_statement(cause):
