@@ -40,14 +40,23 @@ def with_sample_replaced(inputs: Inputs, axis: int, sample: int) -> Inputs:
         reseed(sample + 1)
         with unobserved():
             changed = tensor.detach().clone()
-            part, low, high = changed.select(axis, sample), changed.min(), changed.max()
+            part = changed.select(axis, sample)
             if tensor.is_floating_point():
-                part.uniform_(float(low), float(high) if high > low else float(low) + 1)
+                part.copy_(_far_from(part, changed))
             elif tensor.dtype != torch.bool:  # padding stays padding
+                high = changed.max()
                 part.copy_(torch.where(part == 0, part, part % high.clamp(min=2) + 1).clamp(max=high))
         return changed.requires_grad_(tensor.requires_grad)
 
     return inputs.changed(replace)
+
+
+def _far_from(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Values in the whole's range, each a quarter of it away or more: a model may read only the last step's."""
+    low, high = map(float, whole.nan_to_num(0, 0, 0).aminmax())
+    span = high - low or 1.0
+    shifted = (part.nan_to_num(0, 0, 0) - low) / span + torch.empty_like(part).uniform_(0.25, 0.75)
+    return low + span * shifted.frac()
 
 
 def moved(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
