@@ -85,7 +85,7 @@ FILES = {
     "unguessable.py": net(forward="assert x.shape[0] == x.shape[1] == x.sum(); return x"),
     "lab/__init__.py": "",
     "lab/widths.py": "WIDTH = 4",
-    "lab/trial.ipynb": notebook("from widths import *", net(layer="nn.Linear(WIDTH, 2)"), "model = Net()"),
+    "lab/trial.IPYNB": notebook("from widths import *", net(layer="nn.Linear(WIDTH, 2)"), "model = Net()"),
     "audio.py": "import absent_audio\nBINS = absent_audio.bins()",
     "from_a_star.py": net("from audio import *", "nn.Linear(BINS, 2)") + "model = Net()",
     "extras.py": "try:\n    from absent_extra import Head\nexcept ImportError:\n    pass\ndef head(): return Head()",
@@ -126,7 +126,7 @@ def outcome(project, tmp_path_factory):
     named = [
         name
         for name in FILES
-        if name.endswith((".py", ".ipynb")) and name != "hangs.py" and "class Net" in str(FILES[name])
+        if name.lower().endswith((".py", ".ipynb")) and name != "hangs.py" and "class Net" in str(FILES[name])
     ]
     result = torchdoctor("check", *named, "--device", "cpu", "--report", f"json={report}", cwd=project)
     return result, json.loads(report.read_text()), before
@@ -141,7 +141,7 @@ def target(outcome):
     "file",
     [
         *("src/shop/models/relative.py", "experiments/rooted.py", "baseline/nets/vendored.py"),
-        *("exits.py", "writes.py", "lab/trial.ipynb"),
+        *("exits.py", "writes.py", "lab/trial.IPYNB"),
     ],
 )
 def test_it_loads(target, file):

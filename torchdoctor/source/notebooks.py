@@ -25,7 +25,7 @@ class Notebook:
 
 
 def is_notebook(file: str) -> bool:
-    return file.endswith(SUFFIX)
+    return file.lower().endswith(SUFFIX)
 
 
 def predefined(file: str) -> dict[str, object]:

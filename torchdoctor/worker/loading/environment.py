@@ -11,6 +11,7 @@ from typing import Any
 
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Given
+from torchdoctor.source import notebooks
 from torchdoctor.source.folders import project_of
 from torchdoctor.worker import channel
 from torchdoctor.worker.loading import vocabulary
@@ -54,7 +55,7 @@ def fresh_module(target: Target) -> ModuleType:
 def _packages(file: Path) -> list[Path]:
     """The packages that a file is in, outermost first. A notebook runs from its own folder, and is in none."""
     folders: list[Path] = []
-    for folder in file.parents if file.suffix != ".ipynb" else ():
+    for folder in () if notebooks.is_notebook(file.name) else file.parents:
         if not (folder / "__init__.py").exists():
             break
         folders.insert(0, folder)
