@@ -43,14 +43,12 @@ def is_in_the_model(error: BaseException) -> bool:
 
 def reads_imported_settings(error: BaseException) -> bool:
     """Whether the failing constructor reads a shared `cfg`, which the script that builds it would have filled."""
-    frames = (frame for frame in sites.frames_of(error) if sites.is_users(frame.f_code.co_filename))
-    if (frame := next(frames, None)) is None or holds_for_any_arguments(error):
+    if not (places := sites.raised_at(error)) or holds_for_any_arguments(error):
         return False
-    imports = (
-        node for node in ast.walk(reading.tree_or_empty(frame.f_code.co_filename)) if isinstance(node, ast.ImportFrom)
-    )
+    code = places[0].code
+    imports = (node for node in ast.walk(reading.tree_or_empty(code.co_filename)) if isinstance(node, ast.ImportFrom))
     imported = {name for node in imports for name in syntax.bound_names(node)}
-    return any(map(vocabulary.is_settings, imported.intersection(frame.f_code.co_names)))
+    return any(map(vocabulary.is_settings, imported.intersection(code.co_names)))
 
 
 def is_only_a_stub(model: nn.Module) -> bool:

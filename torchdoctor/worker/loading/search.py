@@ -171,16 +171,12 @@ class Search:
             if vocabulary.role_of(slot.name) == "mask" and isinstance(guess[index], TensorSpec):
                 flipped = repairs.edited(guess, _flipped, index)
                 guess = min(guess, flipped, key=self._blindness)
-        if not self._is_in_range(guess) and self._is_in_range(_positive(guess)):
-            other = self._attempt(_positive(guess))
+        if _is_in_range(self._attempt(guess), guess):
+            return guess
+        if _is_in_range(other := self._attempt(_positive(guess)), guess):
             self.only_positive = not other.error
             return guess if other.error else _positive(guess)
         return guess
-
-    def _is_in_range(self, guess: Guess) -> bool:
-        """Pixels often lie between 0 and 1. Nothing says so of other inputs, so their overflow stays a finding."""
-        trial, is_image = self._attempt(guess), any(len(spec.shape) > 3 for spec in repairs.specs_in(guess)[:1])
-        return trial.is_finite and not (is_image and trial.overflows)
 
     def _blindness(self, guess: Guess) -> tuple[bool, bool, int]:
         """A mask of the wrong polarity gives NaN, or hides the inputs from some parameters."""
@@ -213,6 +209,12 @@ class Search:
             channel.debug(error)
             return int(not trial.is_finite)
         return int(not trial.is_finite) + int(bool(effect.mixed))
+
+
+def _is_in_range(trial: Trial, guess: Guess) -> bool:
+    """Pixels often lie between 0 and 1. Nothing says so of other inputs, so their overflow stays a finding."""
+    is_image = any(len(spec.shape) > 3 for spec in repairs.specs_in(guess)[:1])
+    return trial.is_finite and not (is_image and trial.overflows)
 
 
 def _number(tensor: torch.Tensor) -> int:
