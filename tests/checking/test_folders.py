@@ -1,5 +1,6 @@
 """Which files a folder gives, and what is read from a project without running it."""
 
+import json
 import os
 
 import pytest
@@ -24,6 +25,12 @@ def test_ignored_files_and_environments_are_left_out(tmp_path):
     assert set(found_in(tmp_path)) == {"a.py", "old_kept.py", os.path.join("sub", "c.py")}
     assert set(found_in(tmp_path / "sub")) == {"c.py"}
     assert set(found_in(tmp_path / "runs")) == {"b.py"}
+
+
+def test_a_suffix_in_capitals_hides_no_file(tmp_path):
+    notebook = json.dumps({"cells": [{"cell_type": "code", "source": MODEL.format("Net")}]})
+    write_files(tmp_path, {"a.PY": MODEL.format("Net"), "b.IPYNB": notebook, "c.TXT": MODEL.format("Net")})
+    assert set(found_in(tmp_path)) == {"a.PY", "b.IPYNB"}
 
 
 def test_a_block_of_another_files_model_is_a_part(tmp_path):

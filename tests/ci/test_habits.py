@@ -118,6 +118,7 @@ def test_quiet_prints_only_what_is_wrong(project):
         ("htm=a", "did you mean `html`"),
         ("json=.", "is a folder"),
         ("json=a.py", "source code"),
+        ("json=a.IPYNB", "source code"),
     ],
 )
 def test_a_bad_report_is_refused_before_any_work(report, complaint):

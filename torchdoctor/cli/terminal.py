@@ -16,7 +16,7 @@ from torchdoctor.records.common import UsageError
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Detail, Report
 from torchdoctor.reporters.console import console_for, text
-from torchdoctor.source.paths import shown
+from torchdoctor.source.paths import is_source, shown
 
 
 class Destinations:
@@ -66,7 +66,7 @@ class Destinations:
 
 def _writable(name: str) -> Path:
     path = Path(os.path.expanduser(name))  # the shell leaves a `~` after `=` alone
-    if path.suffix in (".py", ".ipynb"):
+    if is_source(path.name):
         raise UsageError(f"will not write a report over source code: {path}")
     if os.path.isdir(path):
         raise UsageError(f"cannot write {path}: it is a folder")

@@ -11,7 +11,7 @@ from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import Options, Preset, Target
 from torchdoctor.source import repository, targets
-from torchdoctor.source.paths import shown
+from torchdoctor.source.paths import is_source, shown
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Settings:
         place, colon, name = target.replace("\\", "/").rpartition(":")
         if not (colon and name.isidentifier()):
             return shown(str(self.root / target.replace("\\", "/")))
-        if (self.root / place).exists() or place.endswith((".py", ".ipynb")):
+        if (self.root / place).exists() or is_source(place):
             return f"{shown(str(self.root / place))}:{name}"
         module = self.root / place.replace(".", "/")
         files = (file for file in (module.with_name(f"{module.name}.py"), module / "__init__.py") if file.is_file())

@@ -13,7 +13,7 @@ from torchdoctor.records.adoption import Footprint
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.source import reading, repository
-from torchdoctor.source.paths import shown
+from torchdoctor.source.paths import is_source, shown
 
 NAME = "torchdoctor-baseline.json"
 VERSION = 1
@@ -85,7 +85,7 @@ class Baseline:
 
 def _still_exists(file: str, name: str) -> bool:
     if not os.path.isfile(file):
-        return file.endswith(name) and not name.endswith((".py", ".ipynb"))  # an expression, which never had one
+        return file.endswith(name) and not is_source(name)  # an expression, which never had one
     return name == os.path.basename(file) or name in re.findall(r"\w+", "\n".join(reading.lines(file)))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pathspec
 
-from torchdoctor.source import notebooks
+from torchdoctor.source.paths import is_source
 
 _SKIPPED = {"__pycache__", "node_modules", "site-packages", "build", "dist"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -35,7 +35,7 @@ def source_files(folder: str) -> Iterator[str]:
             f for f in folders if not _is_skipped(parent / f) and not _is_ignored(parent / f, rules, True)
         )
         ignores.update((parent / child, rules) for child in folders)
-        sources = (parent / file for file in sorted(files) if file.endswith((".py", notebooks.SUFFIX)))
+        sources = (parent / file for file in sorted(files) if is_source(file))
         yield from (str(file) for file in sources if file.is_file() and not _is_ignored(file, rules, is_folder=False))
 
 

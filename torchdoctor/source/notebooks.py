@@ -6,7 +6,6 @@ import re
 import warnings
 from dataclasses import dataclass
 
-SUFFIX = ".ipynb"
 MAX_MAGICS = 500  # in one cell
 _RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun)\b")
 _RUNS_ITS_LINE = re.compile(r"(\s*)%(?:time|prun)\s+(.*)")
@@ -25,7 +24,7 @@ class Notebook:
 
 
 def is_notebook(file: str) -> bool:
-    return file.lower().endswith(SUFFIX)
+    return file.lower().endswith(".ipynb")
 
 
 def predefined(file: str) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Whose code a file is, and how its path is shown."""
+"""Whether a file is code and whose, and how its path is shown."""
 
 import functools
 import os
@@ -16,6 +16,10 @@ def is_library(file: str) -> bool:
 
 def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
+
+
+def is_source(file: str) -> bool:
+    return file.lower().endswith((".py", ".ipynb"))
 
 
 def shown(file: str) -> str:

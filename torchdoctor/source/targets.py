@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import Target
+from torchdoctor.source.paths import is_source
 from torchdoctor.source.reading import Unreadable, parse, read
 
 MAX_FILES = 5000
@@ -39,7 +40,7 @@ def _expand(argument: str) -> Iterator[Target]:
     location, name = (named[1], named[2]) if named else (argument, None)
     if os.path.isfile(location):
         yield Target(os.path.abspath(location), name)
-    elif name and not location.endswith((".py", ".ipynb")) and (file := module_file(location)):
+    elif name and not is_source(location) and (file := module_file(location)):
         yield Target(file, name, module=location)
     else:
         raise UsageError(f"no such file{', module' if name else ''} or folder: {location}")
