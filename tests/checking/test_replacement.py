@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from torchdoctor.worker.loading import independence
-from torchdoctor.worker.loading.inputs import Inputs
+from torchdoctor.worker.analyses import independence
+from torchdoctor.worker.subject.inputs import Inputs
 
 
 @pytest.mark.parametrize("seed", range(5))

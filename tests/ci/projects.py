@@ -7,7 +7,7 @@ from pathlib import Path
 from torchdoctor import diagnosis, reporters
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import Operation, Span, Weight
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.gradient import GraphCut
 from torchdoctor.records.job import Options, Recipe, Target
 from torchdoctor.records.progress import Finished, OnDevice, Resolved
@@ -70,8 +70,8 @@ def evidence(file="model.py", *more, name="Net", options=None):
     )
     cuts = (GraphCut("data", Operation("data", at), "f32[4,8]", (Weight("body.weight", None),), False) for at in places)
     seen = Resolved(Recipe()), OnDevice(False), *cuts, ModuleTree((), 0, ((path, name),)), *more, Finished()
-    sightings = tuple(Sighting(None, observation) for observation in seen)
-    return Evidence(Target(path, name, at=Span(path, 4)), options or Options(), sightings)
+    observed = tuple(Observed(None, observation) for observation in seen)
+    return Evidence(Target(path, name, at=Span(path, 4)), options or Options(), observed)
 
 
 def diagnose(*gathered, policy=None, command="check"):

@@ -7,7 +7,7 @@ from expectations import expected_in, found_in
 
 from torchdoctor.records.device import Mismatch
 from torchdoctor.worker import channel
-from torchdoctor.worker.devices import complaints, limits, violations
+from torchdoctor.worker.devices import limits, real_errors, violations
 from torchdoctor.worker.tracing.events import Call, Origin
 from torchdoctor.worker.tracing.storages import facts
 
@@ -23,7 +23,7 @@ def complain(text, *placed):
     error = RuntimeError(text)
     violations.forget()
     with channel.held_back() as seen:
-        complaints.Complaints().failed(
+        real_errors.RealErrors().failed(
             Call(torch.add, "add", tensors, {}, Origin("add", None, True, None), True), error
         )
     return seen, limits.reason_for(error)

@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 
 from torchdoctor.diagnosis import findings
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Options, Recipe, Target
 from torchdoctor.records.progress import Gap, Remark
 from torchdoctor.worker import channel
-from torchdoctor.worker.loading.building import Builder
-from torchdoctor.worker.loading.session import open_program
-from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.probes import hardware
 from torchdoctor.worker.probes.agreement import Side
+from torchdoctor.worker.providers.file.building import Builder
+from torchdoctor.worker.providers.file.session import open_program
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tasks.setup import prepare
 
 
@@ -27,7 +27,7 @@ def compare(target):
     channel.connect(seen.append)
     subject = Subject.load(Builder(target, open_program(target)), Recipe(init=""), fits=True)
     hardware.compare(subject, Side("cpu", torch.float64), Side("cpu", torch.float32))
-    evidence = Evidence(target, Options(devices=("cpu",)), tuple(Sighting("cpu", each) for each in seen))
+    evidence = Evidence(target, Options(devices=("cpu",)), tuple(Observed("cpu", each) for each in seen))
     return {
         "findings": [[f.at.line, f.severity.value, f.rule, f.message] for f in findings.of(evidence)],
         "said": [*(remark.text for remark in evidence.of(Remark)), *(gap.reason for gap in evidence.of(Gap))],

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchdoctor.planning import replay
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.sizing.doubts import Doubts
+from torchdoctor.worker.memory.assumptions import Assumptions
 from torchdoctor.worker.tasks.setup import prepare
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import tracer
@@ -30,12 +30,12 @@ def data(*shape, dtype=torch.float32):
 def measured(compute, *inputs):
     """Bytes that outlive forward; the peak with backward; and what was assumed."""
     recorder = Recorder()
-    with recorder.recording(), tracer.watching(Doubts()) as doubts:
+    with recorder.recording(), tracer.watching(Assumptions()) as implied:
         output = compute(*inputs)
         kept = replay.replay(recorder.log(), "cpu").allocated[-1]
         output.sum().backward()
         peak = replay.replay(recorder.log(), "cpu").peak_allocated
-    assumed = [[each.text, each.open_ended] for each in doubts.assumptions()]
+    assumed = [[each.text, each.open_ended] for each in implied.assumptions()]
     return {"kept": kept, "peak": peak, "shape": list(output.shape), "assumed": assumed}
 
 

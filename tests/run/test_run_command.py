@@ -10,8 +10,8 @@ import psutil
 import pytest
 from command import COMMAND, FIXTURES, heed_interrupts, torchdoctor
 
-from torchdoctor.records.loop import Course, Step
-from torchdoctor.reporters import course
+from torchdoctor.records.loop import RunSummary, Step
+from torchdoctor.reporters import run_summary
 from torchdoctor.source import scripts
 
 SURROUNDINGS = """
@@ -150,9 +150,9 @@ def test_the_device_is_the_one_that_the_script_asks_for(script, sibling, argumen
 
 def test_a_nan_stands_out_in_the_plot_and_keeps_the_json_valid():
     losses = [-3.0, -1.0, float("nan"), float("inf")]
-    run = Course(steps=tuple(Step("update", number, 64, loss) for number, loss in enumerate(losses, 1)))
-    assert dict(course.rows(run))["loss"].plain == "▁█!! -3 to Inf"
-    written = json.loads(json.dumps(course.fields(run), allow_nan=False))
+    run = RunSummary(steps=tuple(Step("update", number, 64, loss) for number, loss in enumerate(losses, 1)))
+    assert dict(run_summary.rows(run))["loss"].plain == "▁█!! -3 to Inf"
+    written = json.loads(json.dumps(run_summary.fields(run), allow_nan=False))
     assert [step["loss"] for step in written["steps"]] == [-3, -1, "NaN", "Inf"]
 
 

@@ -158,10 +158,10 @@ def reports(root, server):
 )
 def test_an_endless_loop_stops_at_the_limit(name, kind, updaters, backwards, reports):
     (target,) = reports[name].targets
-    course = target.course
-    assert (target.status, reports[name].findings, course.ending) == ("checked", (), "limit")
-    assert [(step.kind, step.number) for step in course.steps] == [(kind, number) for number in range(1, 11)]
-    assert (course.updaters, course.backwards // 10) == (updaters, backwards)
+    run = target.run
+    assert (target.status, reports[name].findings, run.ending) == ("checked", (), "limit")
+    assert [(step.kind, step.number) for step in run.steps] == [(kind, number) for number in range(1, 11)]
+    assert (run.updaters, run.backwards // 10) == (updaters, backwards)
 
 
 @pytest.mark.parametrize(
@@ -169,13 +169,13 @@ def test_an_endless_loop_stops_at_the_limit(name, kind, updaters, backwards, rep
 )
 def test_validation_and_the_second_epoch_are_reached(name, epochs, is_cut, reports):
     (target,) = reports[name].targets
-    assert (target.status, target.course.epochs, target.course.validations) == ("checked", epochs, epochs - 1)
+    assert (target.status, target.run.epochs, target.run.validations) == ("checked", epochs, epochs - 1)
     assert any("cut short" in remark for remark in target.remarks) == is_cut
 
 
 def test_the_limit_cannot_be_caught_and_runs_no_closing_save(reports):
-    course = reports["swallows exceptions"].targets[0].course
-    assert (course.ending, len(course.steps), course.writes) == ("limit", 10, ())
+    run = reports["swallows exceptions"].targets[0].run
+    assert (run.ending, len(run.steps), run.writes) == ("limit", 10, ())
 
 
 def test_a_leak_is_measured_against_the_budget(reports):
@@ -202,7 +202,7 @@ def test_only_the_device_counts_against_the_budget(name, rules, reports):
 )
 def test_a_bad_end_keeps_what_was_seen(name, rules, reason, reports):
     (target,) = reports[name].targets
-    assert (target.status, len(target.course.steps)) == ("partial", 2)
+    assert (target.status, len(target.run.steps)) == ("partial", 2)
     assert [finding.rule for finding in reports[name].findings] == rules and reason in target.reason
 
 
@@ -230,13 +230,13 @@ def test_only_the_allowed_script_reaches_the_server(reports, server):
 def test_writes_are_diverted_read_back_and_listed(reports, root):
     (target,), folder = reports["writes"].targets, root / "writes"
     assert target.status == "checked", target.reason
-    assert target.course.writes == tuple(str(folder / name) for name in ("out/model.pt", "out/all.tar", "precious"))
+    assert target.run.writes == tuple(str(folder / name) for name in ("out/model.pt", "out/all.tar", "precious"))
     assert sorted(os.listdir(folder)) == ["precious", "train.py"] and (folder / "precious").read_text() == "kept"
 
 
 def test_allowed_writes_reach_the_disk_even_from_a_file_left_open(reports, root):
     assert (root / "allowed writes" / "log").read_text() == "left open"
-    assert reports["allowed writes"].targets[0].course.writes == ()
+    assert reports["allowed writes"].targets[0].run.writes == ()
 
 
 def test_a_refused_native_write_names_the_flag(reports, root):
@@ -252,4 +252,4 @@ def test_ranks_give_one_finding_for_each_cause():
     jobs = [job_for(path, steps=10, ranks=2 if path.stem.startswith("ranks") else None) for path in paths]
     for path, report in zip(paths, reports_of(jobs), strict=True):
         (target,) = report.targets
-        assert (findings_in(report), target.status, target.course.ranks) == (expected_in(path), "checked", 2)
+        assert (findings_in(report), target.status, target.run.ranks) == (expected_in(path), "checked", 2)

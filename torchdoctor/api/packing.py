@@ -16,7 +16,7 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
-from torchdoctor.records import parcel
+from torchdoctor.records import live_model
 from torchdoctor.records.units import GIB, MIB
 from torchdoctor.source.paths import is_library
 
@@ -54,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):
         self._cells = cells
         self.tensors: dict[int, torch.Tensor] = {}
 
-    def persistent_id(self, value: Any) -> parcel.Slot | None:
+    def persistent_id(self, value: Any) -> live_model.Slot | None:
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             return None
         if value.is_nested or value.is_quantized:
@@ -63,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):
         # What an earlier forward left behind would otherwise arrive as a weight that nobody trains.
         trains = value.requires_grad and value.is_leaf
         is_parameter = isinstance(value, torch.nn.Parameter)
-        return parcel.Slot(id(value), tuple(value.shape), value.dtype, is_parameter, trains, vars(value))
+        return live_model.Slot(id(value), tuple(value.shape), value.dtype, is_parameter, trains, vars(value))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name
@@ -85,7 +85,7 @@ def pack(value: Any, path: Path, cells: Cells, caller: str, with_values: bool) -
     tensors = {number: tensor for number, tensor in pickler.tensors.items() if not tensor.is_meta}
     if not with_values or sum(tensor.nbytes for tensor in tensors.values()) > MAX_VALUES:
         tensors = {number: tensor for number, tensor in tensors.items() if tensor.nbytes <= ALWAYS_SENT}
-    torch.save({number: _alone(tensor) for number, tensor in tensors.items()}, f"{path}{parcel.VALUES}")
+    torch.save({number: _alone(tensor) for number, tensor in tensors.items()}, f"{path}{live_model.VALUES}")
 
 
 def _alone(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A live model as a target: a parcel and a few lines that open it, so that the commands' own jobs can run it."""
+"""A live model as a target: its pickle, and a few lines that open it, so that the commands' own jobs can run it."""
 
 import ast
 import dataclasses
@@ -19,9 +19,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchdoctor.api import packing
 from torchdoctor.config import values
-from torchdoctor.records import parcel
+from torchdoctor.records import live_model
 from torchdoctor.records.common import Span, UsageError
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Target
 from torchdoctor.records.plan import Plan
 from torchdoctor.records.progress import Given
@@ -59,13 +59,13 @@ class Shipment:
     def _write(self, folder: Path) -> None:
         caller, file, line = self._caller
         self._cells = packing.Cells(folder)
-        for name, value in (parcel.MODEL, self._model), (parcel.INPUTS, self._example):
+        for name, value in (live_model.MODEL, self._model), (live_model.INPUTS, self._example):
             try:
                 packing.pack(value, folder / name, self._cells, caller, self._with_values)
             except (pickle.PickleError, TypeError, RuntimeError, AttributeError, ValueError) as error:
                 advice = "; pass a function that builds it instead" * isinstance(value, torch.nn.Module)
                 raise UsageError(f"the {name} cannot be copied to a worker: {error}{advice}") from error
-        (folder / parcel.SEARCH_PATH).write_text(json.dumps([os.path.abspath(entry) for entry in sys.path]))
+        (folder / live_model.SEARCH_PATH).write_text(json.dumps([os.path.abspath(entry) for entry in sys.path]))
         self._lines = [
             *_library_imports(self._model),
             "from torchdoctor.worker.loading import live",
@@ -97,9 +97,9 @@ class Shipment:
 
     def evidence_of(self, evidence: Evidence) -> Evidence:
         """As if the model's own file had been the target."""
-        kept = [seen for seen in evidence.sightings if not _is_our_construction(seen.observation)]
+        kept = [seen for seen in evidence.observed if not _is_our_construction(seen.observation)]
         return Evidence(
-            self._real, evidence.options, tuple(Sighting(s.device, self._moved(s.observation)) for s in kept)
+            self._real, evidence.options, tuple(Observed(s.device, self._moved(s.observation)) for s in kept)
         )
 
     def plan_of(self, plan: Plan) -> Plan:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchdoctor.diagnosis.identity import Identity
-from torchdoctor.records.adoption import Footprint
+from torchdoctor.records.baseline import Footprint
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.source import reading, repository

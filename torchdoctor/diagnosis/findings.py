@@ -22,9 +22,9 @@ def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
         for device, seen in on_device.items():
             for fault in rule.check(seen):
                 causes[reading.completed(fault.at or target.at or Span(target.file, 1))].append((device, fault))
-        for at, sightings in causes.items():
-            devices = tuple(dict.fromkeys(device for device, _ in sightings))
-            fault = min((fault for _, fault in sightings), key=lambda fault: (fault.severity.rank, -len(fault.related)))
+        for at, observed in causes.items():
+            devices = tuple(dict.fromkeys(device for device, _ in observed))
+            fault = min((fault for _, fault in observed), key=lambda fault: (fault.severity.rank, -len(fault.related)))
             severity, assumptions = _weigh(fault, devices, evidence)
             yield Finding(
                 rule=rule.name,

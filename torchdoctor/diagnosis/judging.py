@@ -7,9 +7,9 @@ from torchdoctor.diagnosis import baseline, findings, suppressions
 from torchdoctor.diagnosis.baseline import Baseline, Entry
 from torchdoctor.diagnosis.identity import Cause, Identity, cause_of, identify
 from torchdoctor.diagnosis.policy import Policy
-from torchdoctor.records.adoption import Comparison, Footprint
+from torchdoctor.records.baseline import Comparison, Footprint
 from torchdoctor.records.common import Observation
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.fault import Severity
 from torchdoctor.records.report import Finding, Hidden, Report, TargetReport
 
@@ -32,7 +32,7 @@ class Case:
     def apply(self, rule: str, observations: Iterable[Observation], policy: Policy) -> bool:
         """Run one of the rules that read the baseline or the comments. True if it found something."""
         before = len(self.findings)
-        if policy.selects(rule) and (added := tuple(Sighting(None, observation) for observation in observations)):
+        if policy.selects(rule) and (added := tuple(Observed(None, observation) for observation in observations)):
             # Which devices the code names has no bearing on these.
             seen = Evidence(self.evidence.target, replace(self.evidence.options, devices_chosen=True), added)
             for finding in findings.of(seen, only=rule):
@@ -69,8 +69,8 @@ def conclude(command: str, cases: Sequence[Case], policy: Policy) -> Report:
 
 def _footprint(target: TargetReport) -> Footprint | None:
     given = tuple(value for given in target.given for value in given.values if given.what == "input")
-    if target.course:  # as watched, since a script is traced only when there is a budget
-        return Footprint(target.course.peak, (), given) if target.course.peak else None
+    if target.run:  # as watched, since a script is traced only when there is a budget
+        return Footprint(target.run.peak, (), given) if target.run.peak else None
     if not (memory := target.memory):
         return None
     return Footprint(memory.tensors, tuple((share.path, share.size) for share in memory.tensor_modules), given)
@@ -82,9 +82,7 @@ def _compare(case: Case, entry: Entry, policy: Policy) -> None:
     if before and now:
         shares = target.memory.tensor_modules if target.memory else ()
         built = tuple((share.path, share.built) for share in shares if share.built)
-        seen = (
-            [] if policy.max_growth is None else [Comparison(before, now, policy.max_growth, built, not target.course)]
-        )
+        seen = [] if policy.max_growth is None else [Comparison(before, now, policy.max_growth, built, not target.run)]
         growth = (now.peak - before.peak) / max(before.peak, 1)
         case.target = replace(target, growth=growth, outgrown=case.apply("memory-growth", seen, policy))
     elif policy.max_growth is not None:

@@ -9,7 +9,7 @@ from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.job import Options
-from torchdoctor.records.loop import Course
+from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Gap, Given, OnDevice, Remark, Resolved
 from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
@@ -33,7 +33,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         repeats=evidence.first(Repeats),
         verdicts=tuple(_verdicts(evidence, findings)),
         spread=evidence.first(Spread) or evidence.first(NoSpread),
-        course=evidence.first(Course),
+        run=evidence.first(RunSummary),
         remarks=tuple(dict.fromkeys(remark.text for remark in evidence.of(Remark))),
         at=evidence.target.at,
         tree=evidence.first(ModuleTree),

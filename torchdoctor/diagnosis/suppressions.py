@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from torchdoctor.diagnosis.policy import known_names
-from torchdoctor.records.adoption import IdleSuppression
+from torchdoctor.records.baseline import IdleSuppression
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.job import DEVICES
 from torchdoctor.records.report import Finding

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from torchdoctor.planning import batches, cards, judgement, remedies, subjects
 from torchdoctor.records.allocations import AllocationLog, Assumption, Traced
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
-from torchdoctor.records.loop import Course
+from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.plan import Plan, PlanReport
 from torchdoctor.records.scenario import AS_WRITTEN, SCRIPT_STEPS, Card, Scenario
 from torchdoctor.source import reading
@@ -59,10 +59,10 @@ def plan_script(
 
 def with_trace(evidence: Evidence, script: Script, progress: Progress) -> Evidence:
     """For `run` with a budget: its own process must compute real values, so CUDA's kernels are traced in another."""
-    options, course = evidence.options, evidence.first(Course)
+    options, run = evidence.options, evidence.first(RunSummary)
     card = options.card if options.card and options.card.name else None
     devices = [device for device in options.devices if device != "cpu" and (not card or device == card.device)]
-    if not (options.budget and devices and course and course.steps) or script.ranks:
+    if not (options.budget and devices and run and run.steps) or script.ranks:
         return evidence
     card = card or cards.of_size(options.budget, devices[0])
     traced_as = replace(options, steps=min(options.steps, SCRIPT_STEPS), card=card)
@@ -72,8 +72,8 @@ def with_trace(evidence: Evidence, script: Script, progress: Progress) -> Eviden
         (outcome,) = Workers(pool, progress).trace(job, [AS_WRITTEN])
     if outcome.traced is None:
         return evidence
-    sightings = (*evidence.sightings, Sighting(devices[0], outcome.traced))
-    return replace(evidence, options=replace(options, card=card), sightings=sightings)
+    observed = (*evidence.observed, Observed(devices[0], outcome.traced))
+    return replace(evidence, options=replace(options, card=card), observed=observed)
 
 
 def exit_status(plans: Sequence[Plan], allow_unchecked: bool) -> int:

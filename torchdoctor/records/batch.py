@@ -19,7 +19,7 @@ class Mixing(Observation):
 
 
 @dataclass(frozen=True)
-class Refolded(Observation):
+class BatchReshaped(Observation):
     """A reshape made rows that are not samples, and the output has as many."""
 
     reshape: Operation

@@ -12,7 +12,7 @@ Kind = TypeVar("Kind", bound=Observation)
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observed:
     """An observation, and the device that it was made on: None where the device makes no difference."""
 
     device: str | None
@@ -23,18 +23,18 @@ class Sighting:
 class Evidence:
     target: Target
     options: Options
-    sightings: tuple[Sighting, ...]
+    observed: tuple[Observed, ...]
 
     @property
     def name(self) -> str:
         return self.target.name or os.path.basename(self.target.file)
 
     def of(self, kind: type[Kind]) -> Iterator[Kind]:
-        return (seen.observation for seen in self.sightings if isinstance(seen.observation, kind))
+        return (seen.observation for seen in self.observed if isinstance(seen.observation, kind))
 
     def first(self, kind: type[Kind]) -> Kind | None:
         return next(self.of(kind), None)
 
     def on(self, device: str) -> "Evidence":
         """What holds on one device."""
-        return Evidence(self.target, self.options, tuple(s for s in self.sightings if s.device in (device, None)))
+        return Evidence(self.target, self.options, tuple(s for s in self.observed if s.device in (device, None)))

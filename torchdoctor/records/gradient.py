@@ -20,7 +20,7 @@ class GraphCut(Observation):
 
 
 @dataclass(frozen=True)
-class Idle(Observation):
+class UnusedParameters(Observation):
     """Parameters of one layer that never reach the output."""
 
     owner: str

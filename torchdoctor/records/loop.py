@@ -1,4 +1,4 @@
-"""Observations about a script's own loop: its course, and the faults that only a loop can have."""
+"""Observations about a script's own loop: its summary, and the faults that only a loop can have."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -36,7 +36,7 @@ class Step(Observation):
 
 
 @dataclass(frozen=True)
-class Course(Observation):
+class RunSummary(Observation):
     """How the run went. The supervisor fills in the steps and the writes, which are sent as they happen."""
 
     ending: Literal["finished", "limit", "stopped"] = "stopped"
@@ -52,7 +52,7 @@ class Course(Observation):
 
 
 @dataclass(frozen=True)
-class Standing(Observation):
+class Interim(Observation):
     """What holds so far, and a later step may refute. Each replaces the last one from its rank."""
 
     repeatable = True
@@ -61,7 +61,7 @@ class Standing(Observation):
 
 
 @dataclass(frozen=True)
-class CutInDoubt(Observation):
+class FailedAfterCut(Observation):
     """The script failed after a DataLoader was cut short, and perhaps for that reason."""
 
 
@@ -114,7 +114,7 @@ class Broadcast(Observation):
 
 
 @dataclass(frozen=True)
-class ModeSlip(Observation):
+class WrongMode(Observation):
     """A model ran in the mode that does not fit what was done with its result."""
 
     model: str

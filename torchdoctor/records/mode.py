@@ -13,7 +13,7 @@ class DropoutInEval(Observation):
 
 
 @dataclass(frozen=True)
-class Squashed(Observation):
+class DoubleActivation(Observation):
     """The result of a softmax or sigmoid went into something that expects raw scores or logarithms."""
 
     first: Operation

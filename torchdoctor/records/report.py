@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Family, Related, Severity
-from torchdoctor.records.loop import Course
+from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given
 from torchdoctor.records.structure import ModuleTree
@@ -63,7 +63,7 @@ class TargetReport:
     verdicts: tuple[Verdict, ...] = ()
     spread: Spread | NoSpread | None = None
     remarks: tuple[str, ...] = ()
-    course: Course | None = None
+    run: RunSummary | None = None
     at: Span | None = None
     tree: ModuleTree | None = None
     memory: "Memory | None" = None  # where the peak goes

@@ -10,7 +10,7 @@ from torchdoctor.records.memory import Iterations
 from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import course
+from torchdoctor.reporters import run_summary
 from torchdoctor.reporters.console import sparkline, text
 from torchdoctor.source import places
 
@@ -23,8 +23,8 @@ def rows(target: TargetReport) -> Iterator[Row]:
     yield from given_rows(target.given)
     if target.parameters:
         yield "size", _size(target)
-    if target.course:
-        yield from course.rows(target.course)
+    if target.run:
+        yield from run_summary.rows(target.run)
     if target.iterations:
         yield "memory", _memory(target.iterations)
     if repeats := target.repeats:
@@ -58,7 +58,7 @@ def _size(target: TargetReport) -> Text:
     line = f"{target.parameters.count:,} parameters, {format_size(target.parameters.size)}"
     if target.peak_bytes is not None:
         device = target.memory.device if target.memory else "cuda"
-        loop = "" if target.course else "AdamW, "
+        loop = "" if target.run else "AdamW, "
         line += f"; a training step peaks at {format_size(target.peak_bytes)} ({loop}simulated {device})"
     guessed = any(given.source == "guess" for given in target.given)
     return text(line, ("; guessed sizes, so yours were not checked" if guessed else "", "dim"))

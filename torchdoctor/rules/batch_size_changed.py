@@ -13,7 +13,7 @@ in the loss: "Expected input batch_size to match target batch_size".
 
 from collections.abc import Iterator
 
-from torchdoctor.records.batch import Refolded
+from torchdoctor.records.batch import BatchReshaped
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.rules import rule
@@ -21,7 +21,7 @@ from torchdoctor.rules import rule
 
 @rule(Family.BATCH)
 def batch_size_changed(evidence: Evidence) -> Iterator[Fault]:
-    for seen in evidence.of(Refolded):
+    for seen in evidence.of(BatchReshaped):
         yield Fault(
             f"`{seen.reshape.title}` changes the number of samples",
             at=seen.reshape.at,

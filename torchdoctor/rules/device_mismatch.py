@@ -18,7 +18,7 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.records.loop import DroppedMove
-from torchdoctor.rules import _strays, rule
+from torchdoctor.rules import _unregistered, rule
 
 
 @rule(Family.DEVICE)
@@ -51,7 +51,7 @@ def device_mismatch(evidence: Evidence) -> Iterator[Fault]:
             at=at or mismatch.operation.at,
             label=label,
             related=(
-                Related(mismatch.operation.at, _strays.collision(mismatch)),
+                Related(mismatch.operation.at, _unregistered.collision(mismatch)),
                 Related(source.at if source and mismatch.handed_over else None, "it comes from here"),
             ),
             help=remedy,

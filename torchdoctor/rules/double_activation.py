@@ -16,13 +16,13 @@ from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
-from torchdoctor.records.mode import Squashed
+from torchdoctor.records.mode import DoubleActivation
 from torchdoctor.rules import _wording, rule
 
 
 @rule(Family.MODE)
 def double_activation(evidence: Evidence) -> Iterator[Fault]:
-    for squashed in evidence.of(Squashed):
+    for squashed in evidence.of(DoubleActivation):
         wants_logs = re.match("nll|kl|ctc", squashed.second.name, re.IGNORECASE)
         expected = "log-probabilities" if wants_logs else "raw scores"
         layer = squashed.first.layer

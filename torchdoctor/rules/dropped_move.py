@@ -18,7 +18,7 @@ from torchdoctor.records.device import Mismatch, Refusal
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import DroppedMove
-from torchdoctor.rules import _strays, rule
+from torchdoctor.rules import _unregistered, rule
 
 
 @rule(Family.DEVICE)
@@ -26,7 +26,7 @@ def dropped_move(evidence: Evidence) -> Iterator[Fault]:
     moves = {move.operation.at: move for move in evidence.of(DroppedMove)}
     struck = {
         **{seen.cause: Related(seen.operation.at, seen.detail) for seen in evidence.of(Refusal)},
-        **{m.source.at: Related(m.operation.at, _strays.collision(m)) for m in evidence.of(Mismatch) if m.source},
+        **{m.source.at: Related(m.operation.at, _unregistered.collision(m)) for m in evidence.of(Mismatch) if m.source},
     }
     has_raised = any("device" in raised.text for raised in evidence.of(Raised))  # as a real GPU does
     harmful = [move for at, move in moves.items() if at in struck or has_raised]

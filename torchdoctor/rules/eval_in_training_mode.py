@@ -19,13 +19,13 @@ from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
-from torchdoctor.records.loop import ModeSlip
+from torchdoctor.records.loop import WrongMode
 from torchdoctor.rules import rule
 
 
 @rule(Family.MODE)
 def eval_in_training_mode(evidence: Evidence) -> Iterator[Fault]:
-    for seen in evidence.of(ModeSlip):
+    for seen in evidence.of(WrongMode):
         if seen.in_training_mode:
             yield Fault(
                 f"`{seen.model}` is evaluated in training mode",

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
-from torchdoctor.rules import _births, rule
+from torchdoctor.rules import _non_finite, rule
 
 
 @rule(Family.NUMERICS)
@@ -24,4 +24,4 @@ def fragile_input(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(NonFinite):
         if seen.edge:
             own_arithmetic = seen.born.direct or (seen.mask and seen.mask.direct and "softmax" in seen.born.name)
-            yield _births.fault(seen, Severity.WARNING if own_arithmetic else Severity.NOTE)
+            yield _non_finite.fault(seen, Severity.WARNING if own_arithmetic else Severity.NOTE)

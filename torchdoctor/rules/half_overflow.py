@@ -19,18 +19,18 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
 from torchdoctor.records.precision import HalfNonFinite
-from torchdoctor.rules import _births, _halves, rule
+from torchdoctor.rules import _half_precision, _non_finite, rule
 
 
 @rule(Family.NUMERICS)
 def half_overflow(evidence: Evidence) -> Iterator[Fault]:
     in_float32 = {seen.born.at for seen in evidence.of(NonFinite)}
     only_in_half = (found for found in evidence.of(HalfNonFinite) if found.seen.born.at not in in_float32)
-    return (_halves.weighed(_describe(found), found.dtype, found.asked_by) for found in only_in_half)
+    return (_half_precision.weighed(_describe(found), found.dtype, found.asked_by) for found in only_in_half)
 
 
 def _describe(found: HalfNonFinite) -> Fault:
-    fault = _births.fault(found.seen, Severity.ERROR)
+    fault = _non_finite.fault(found.seen, Severity.ERROR)
     limits = "ends at 65504, and an epsilon below 3e-8 is zero" if found.dtype == "float16" else "keeps under 3 digits"
     remedy = f"{found.dtype} {limits}: rescale first, or compute this with `.float()` under `autocast(enabled=False)`"
     doer = f"{'the backward of ' if found.seen.in_backward else ''}`{found.seen.born.title}`"

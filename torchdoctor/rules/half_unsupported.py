@@ -17,12 +17,12 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.precision import HalfRefused
-from torchdoctor.rules import _halves, rule
+from torchdoctor.rules import _half_precision, rule
 
 
 @rule(Family.NUMERICS)
 def half_unsupported(evidence: Evidence) -> Iterator[Fault]:
-    return (_halves.weighed(_describe(seen), seen.dtype, seen.asked_by) for seen in evidence.of(HalfRefused))
+    return (_half_precision.weighed(_describe(seen), seen.dtype, seen.asked_by) for seen in evidence.of(HalfRefused))
 
 
 def _describe(seen: HalfRefused) -> Fault:

@@ -13,7 +13,7 @@ machine. The finding names the modules that grew. If the growth is intended, `--
 
 from collections.abc import Iterator
 
-from torchdoctor.records.adoption import Comparison
+from torchdoctor.records.baseline import Comparison
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.units import format_size

@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
-from torchdoctor.rules import _births, rule
+from torchdoctor.rules import _non_finite, rule
 
 
 @rule(Family.NUMERICS)
 def non_finite(evidence: Evidence) -> Iterator[Fault]:
-    return (_births.fault(seen, Severity.ERROR) for seen in evidence.of(NonFinite) if not seen.edge)
+    return (_non_finite.fault(seen, Severity.ERROR) for seen in evidence.of(NonFinite) if not seen.edge)

@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
-from torchdoctor.rules import _strays, rule
+from torchdoctor.rules import _unregistered, rule
 
 
 @rule(Family.DEVICE)
 def unregistered_module(evidence: Evidence) -> Iterator[Fault]:
-    for holder in _strays.holders(evidence, "module"):
+    for holder in _unregistered.holders(evidence, "module"):
         strays = [found for found in evidence.of(Unregistered) if found.holder.at == holder.at]
         notes = []
         if trainable := sum(stray.trainable for stray in strays):
@@ -33,7 +33,7 @@ def unregistered_module(evidence: Evidence) -> Iterator[Fault]:
             at=holder.at,
             label=f"a plain {holder.container or 'attribute'}: `.to()` leaves them on the CPU",
             notes=tuple(notes),
-            related=_strays.struck(evidence, holder),
+            related=_unregistered.struck(evidence, holder),
             help=f"use `nn.{'ModuleDict' if 'dict' in (holder.container or '').lower() else 'ModuleList'}`",
             for_any_input=True,
         )

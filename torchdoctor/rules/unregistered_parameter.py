@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
-from torchdoctor.rules import _strays, rule
+from torchdoctor.rules import _unregistered, rule
 
 
 @rule(Family.DEVICE)
@@ -37,7 +37,7 @@ def unregistered_parameter(evidence: Evidence) -> Iterator[Fault]:
             f"`{holder.path}` is not a parameter of the model, so it never learns",
             at=holder.at,
             label=label,
-            related=_strays.struck(evidence, holder),
+            related=_unregistered.struck(evidence, holder),
             help=remedy,
             for_any_input=True,
         )

@@ -17,21 +17,21 @@ from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import CarriedGraph
-from torchdoctor.rules import _strays, rule
+from torchdoctor.rules import _unregistered, rule
 
 
 @rule(Family.DEVICE)
 def unregistered_tensor(evidence: Evidence) -> Iterator[Fault]:
     reported = {stray.holder.at for stray in evidence.of(Unregistered)}
     reported |= {carried.stored for carried in evidence.of(CarriedGraph)}
-    for holder in _strays.holders(evidence, "tensor", "parameter", "derived"):
+    for holder in _unregistered.holders(evidence, "tensor", "parameter", "derived"):
         if holder.at not in reported:
             name = holder.path.rpartition(".")[2]
             yield Fault(
                 f"`{holder.path}` stays on the CPU when the model moves",
                 at=holder.at,
                 label=f"a plain {holder.container or 'attribute'}, not a buffer",
-                related=_strays.struck(evidence, holder),
+                related=_unregistered.struck(evidence, holder),
                 help=f'use `self.register_buffer("{name}", ...)`, with `persistent=False` if it need not be saved',
                 for_any_input=True,
             )

@@ -17,14 +17,14 @@ from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
-from torchdoctor.records.gradient import Idle
+from torchdoctor.records.gradient import UnusedParameters
 from torchdoctor.records.units import listing
 from torchdoctor.rules import _wording, rule
 
 
 @rule(Family.GRADIENT)
 def unused_parameter(evidence: Evidence) -> Iterator[Fault]:
-    dropped = [idle for idle in evidence.of(Idle) if idle.called]
+    dropped = [idle for idle in evidence.of(UnusedParameters) if idle.called]
     for idle in dropped[-1:]:  # the others mostly feed this one
         yield Fault(
             f"the result of `{idle.owner}` never reaches the output",
@@ -35,7 +35,7 @@ def unused_parameter(evidence: Evidence) -> Iterator[Fault]:
             help="use the result, or remove the layer",
             severity=Severity.NOTE if idle.referenced else Severity.WARNING,
         )
-    never_called = [idle for idle in evidence.of(Idle) if not idle.called]
+    never_called = [idle for idle in evidence.of(UnusedParameters) if not idle.called]
     for idle in never_called:
         if not idle.referenced:
             yield Fault(

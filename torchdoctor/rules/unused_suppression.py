@@ -15,7 +15,7 @@ the comment lies in code that the command ran.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchdoctor.records.adoption import IdleSuppression
+from torchdoctor.records.baseline import IdleSuppression
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Target
 from torchdoctor.records.progress import Finished, Found, Gap, Resolved, Stage, Withdrawn
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
@@ -17,7 +17,7 @@ Progress = Callable[[str], None]
 
 def gather(targets: Sequence[Target], options: Options, progress: Progress) -> list[Evidence]:
     """Evidence for each model, in the order asked for. A file that yields no model stands in for them."""
-    seen: dict[Target, list[Sighting]] = {target: [] for target in targets}
+    seen: dict[Target, list[Observed]] = {target: [] for target in targets}
     models: dict[Target, tuple[Target, ...]] = {}
     claims = Claims(targets)
     with Pool(options.jobs) as pool:
@@ -25,7 +25,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
             try:
                 pool.submit(Job("survey", target, options, libraries=heavy_imports(parse(target.file))))
             except Unreadable as error:
-                seen[target].append(Sighting(None, Gap(str(error), total=True)))
+                seen[target].append(Observed(None, Gap(str(error), total=True)))
         for job, observation in pool.results():
             if isinstance(observation, Found):
                 jobs = claims.jobs(job, observation.targets, "examine")
@@ -39,7 +39,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
             if isinstance(observation, Stage):
                 progress(f"{job.target.name or 'file'}: {observation.name}")
             else:
-                seen[job.target] += _sightings(job, observation)
+                seen[job.target] += _observed(job, observation)
     gathered = (Evidence(model, options, tuple(seen[model])) for t in targets for model in models.get(t, (t,)))
     return [evidence for evidence in gathered if not evidence.first(Withdrawn)]
 
@@ -51,12 +51,12 @@ def _followers(job: Job) -> list[Job]:
     return [replace(job, task="size", device=job.options.card.device if job.options.card else "cuda"), *training]
 
 
-def _sightings(job: Job, observation: Observation) -> list[Sighting]:
+def _observed(job: Job, observation: Observation) -> list[Observed]:
     if job.task == "train":
-        return [Sighting(job.device, observation)]
+        return [Observed(job.device, observation)]
     # Only a device's own job may say that the device is done, or that it killed the process.
     if isinstance(observation, Finished):
         return []
     if isinstance(observation, Died) and job.task == "size":
-        return [Sighting(None, Gap("the training step could not be sized"))]
-    return [Sighting(None, observation)]
+        return [Observed(None, Gap("the training step could not be sized"))]
+    return [Observed(None, observation)]

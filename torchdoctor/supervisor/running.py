@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchdoctor.records.common import Observation
-from torchdoctor.records.evidence import Evidence, Sighting
+from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
-from torchdoctor.records.loop import Course, CutInDoubt, Diverted, Printed, Standing, Step
+from torchdoctor.records.loop import Diverted, FailedAfterCut, Interim, Printed, RunSummary, Step
 from torchdoctor.records.progress import Finished, Gap, OnDevice, Remark, Stage
 from torchdoctor.supervisor.pool import Pool
 
@@ -28,14 +28,14 @@ class _Account:
     """Of one job."""
 
     seen: list[Observation] = field(default_factory=list)
-    standing: dict[int, tuple[Observation, ...]] = field(default_factory=dict)
+    interim: dict[int, tuple[Observation, ...]] = field(default_factory=dict)
     steps: dict[int, Step] = field(default_factory=dict)
     writes: dict[str, None] = field(default_factory=dict)
     stage: str = "starting"
 
     def add(self, observation: Observation) -> None:
-        if isinstance(observation, Standing):
-            self.standing[observation.rank] = observation.observations
+        if isinstance(observation, Interim):
+            self.interim[observation.rank] = observation.observations
         elif isinstance(observation, Step):
             if self.steps and next(iter(self.steps.values())).kind != observation.kind:
                 self.steps.clear()  # it has turned out to train after all
@@ -47,18 +47,18 @@ class _Account:
         else:
             self.seen.append(observation)
 
-    def course(self) -> Course:
-        standing = self.standing[min(self.standing)] if self.standing else ()
-        course = next((seen for seen in standing if isinstance(seen, Course)), Course())
-        return replace(course, steps=tuple(self.steps.values()), writes=tuple(self.writes))
+    def summary(self) -> RunSummary:
+        interim = self.interim[min(self.interim)] if self.interim else ()
+        run = next((seen for seen in interim if isinstance(seen, RunSummary)), RunSummary())
+        return replace(run, steps=tuple(self.steps.values()), writes=tuple(self.writes))
 
     def observations(self) -> Iterator[Observation]:
-        yield self.course()
+        yield self.summary()
         yield from self.seen
         if len(self.steps) > 1 and any(isinstance(seen, Gap) and "--timeout" in seen.reason for seen in self.seen):
             yield Remark(f"--steps {len(self.steps) - 1} would end in time")
-        for rank in sorted(self.standing):
-            yield from (seen for seen in self.standing[rank] if not isinstance(seen, Course))
+        for rank in sorted(self.interim):
+            yield from (seen for seen in self.interim[rank] if not isinstance(seen, RunSummary))
 
 
 def gather(target: Target, script: Script, options: Options, progress: Progress, echo: Echo) -> Evidence:
@@ -88,7 +88,7 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
         for job, observation in results:
             if isinstance(observation, Printed):
                 echo(observation.data)
-            elif isinstance(observation, CutInDoubt) and job in asked_as:
+            elif isinstance(observation, FailedAfterCut) and job in asked_as:
                 whole = replace(job, script=replace(job.script, cut_loaders=False))
                 asked_as[whole] = asked_as.pop(job)
                 accounts[job] = _Account([_RUN_AGAIN])
@@ -109,16 +109,16 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
 
 
 def _evidence(accounts: dict[Job, _Account]) -> Evidence:
-    sightings, devices = [], []
+    observed, devices = [], []
     for job, account in accounts.items():
         device, observations = job.device, list(account.observations())
-        if not account.standing and not account.seen:
+        if not account.interim and not account.seen:
             observations.append(Gap(f"the time was spent before the script could run on {device} (--timeout)"))
-        elif not account.course().on_accelerator and account.course().ending != "stopped" and device != "cpu":
+        elif not account.summary().on_accelerator and account.summary().ending != "stopped" and device != "cpu":
             if job.options.devices_chosen:
                 observations.append(Remark(f"the script never moves anything to {device}, so it ran on the CPU"))
             device = "cpu"
             observations = [OnDevice(False) if isinstance(seen, OnDevice) else seen for seen in observations]
         devices.append(device)
-        sightings += [Sighting(device, observation) for observation in observations]
-    return Evidence(job.target, replace(job.options, devices=tuple(dict.fromkeys(devices))), tuple(sightings))
+        observed += [Observed(device, observation) for observation in observations]
+    return Evidence(job.target, replace(job.options, devices=tuple(dict.fromkeys(devices))), tuple(observed))

@@ -74,7 +74,7 @@ def _templates() -> jinja2.Environment:
 
 def _series_of(target: TargetReport) -> list[charts.Chart]:
     drawn = []
-    if target.course and (steps := target.course.steps):
+    if target.run and (steps := target.run.steps):
         drawn += [
             charts.series("Loss", [step.loss for step in steps], "{:.4g}".format, "step"),
             charts.series("Gradient norm", [step.gradient_norm for step in steps], "{:.4g}".format, "step"),

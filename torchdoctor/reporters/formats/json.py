@@ -7,7 +7,7 @@ from torchdoctor.records.batch import Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
-from torchdoctor.reporters import course, plan_json
+from torchdoctor.reporters import plan_json, run_summary
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
@@ -52,7 +52,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
         ],
         "nan_spread": {"planted": spread.planted, "reached": spread.reached} if isinstance(spread, Spread) else None,
         "notes": target.remarks,
-        **({"run": course.fields(target.course)} if target.course else {}),
+        **({"run": run_summary.fields(target.run)} if target.run else {}),
     }
 
 

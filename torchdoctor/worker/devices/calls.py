@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices import halves, legacy, moves, recurrent, violations
+from torchdoctor.worker.devices import half_precision, legacy, moves, recurrent, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, is_accelerator, machine, place
 from torchdoctor.worker.devices.moves import move
 from torchdoctor.worker.tracing.events import Call, tensors_in
@@ -18,7 +18,7 @@ _Base = compat.TensorBase
 Handler = Callable[..., Any]
 _handlers: dict[Any, Handler] = {
     **dict.fromkeys(recurrent.FUNCTIONS, recurrent.run),
-    **dict.fromkeys(halves.TRANSFORMS, halves.transform),
+    **dict.fromkeys(half_precision.TRANSFORMS, half_precision.transform),
 }
 _answers: dict[Any, Handler] = {}
 _KEEP_SUBCLASS = {_Base.to, _Base.cuda, _Base.cpu, _Base.type, _Base.type_as}

@@ -13,7 +13,7 @@ import torch
 from torchdoctor.records.progress import Gap
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.imports import when_imported
+from torchdoctor.worker.patches import when_imported
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import failed_calls

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices import halves, limits, placement, support, violations
+from torchdoctor.worker.devices import half_precision, limits, placement, support, violations
 from torchdoctor.worker.devices.machine import ADRIFT, HOST, is_accelerator, machine, place, prevailing, release
 from torchdoctor.worker.devices.placement import Placed
 from torchdoctor.worker.tracing.events import Op, tensors_in
@@ -64,7 +64,7 @@ def _run_on_accelerator(op: Op, kernel: Kernel) -> Any:
         return limits.run_extension(op, kernel)
     for check in support.checks_for(op.info.overload, machine.kind):
         check(op)
-    return halves.compute(op, kernel)
+    return half_precision.compute(op, kernel)
 
 
 def _run_opaque(operator: Any, args: Any, kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices import complaints, legacy
+from torchdoctor.worker.devices import legacy, real_errors
 from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, machine
 from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.tracer import tracer
@@ -16,7 +16,7 @@ _Base = compat.TensorBase
 
 
 def watch_accelerator() -> None:
-    tracer.add(complaints.Complaints())
+    tracer.add(real_errors.RealErrors())
     # The engine's own thread for the device would know nothing of the calls and modules that are running.
     torch.autograd.set_multithreading_enabled(False)
     for variable in "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR":  # compilers may write nowhere else

@@ -10,7 +10,7 @@ import torch
 
 from torchdoctor.source import environment
 from torchdoctor.worker import compat
-from torchdoctor.worker.devices import halves, kernels, violations
+from torchdoctor.worker.devices import half_precision, kernels, violations
 from torchdoctor.worker.devices.machine import is_accelerator, machine
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Op
@@ -39,10 +39,10 @@ def checks_for(operator: str, kind: str) -> tuple[Check, ...]:
     if kind == "cuda":
         if name in _MATRIX_PRODUCTS or name in _NO_INTEGERS_ON_CUDA:
             checks.append(_integers)
-        if halves.is_lacking_on_cuda(name):
-            checks.append(halves.refuse_halves)
+        if half_precision.is_lacking_on_cuda(name):
+            checks.append(half_precision.refuse_halves)
         if name.startswith("_fft_"):
-            checks.append(halves.check_transform_sizes)
+            checks.append(half_precision.check_transform_sizes)
     elif name == "convolution":
         checks.append(_integers)
     elif name in ("_adaptive_avg_pool2d", "adaptive_max_pool2d"):

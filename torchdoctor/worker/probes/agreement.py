@@ -13,9 +13,10 @@ from torchdoctor.records.common import Operation
 from torchdoctor.records.precision import Disagreement
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading.session import reseed
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.probes import precision, stepping
+from torchdoctor.worker.probes import precision
+from torchdoctor.worker.providers.file.session import reseed
+from torchdoctor.worker.subject import step
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings
 from torchdoctor.worker.tracing.events import Call, Origin, tensors_in
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
@@ -118,13 +119,13 @@ class _Runs:
             model = self._prepare(side, nudge)
             reseed(int(nudge))  # so that a model which draws random numbers gives itself away
             with tracer.watching(observer or Observer()):
-                outputs = stepping.outputs_in(subject.forward(subject.inputs.changed(cast)))
+                outputs = step.outputs_in(subject.forward(subject.inputs.changed(cast)))
             kept = {"the output" if len(outputs) == 1 else f"output {n}": _kept(t) for n, t in enumerate(outputs, 1)}
             if roots := [t for t in outputs if t.requires_grad and t.is_floating_point()]:
                 generator = torch.Generator().manual_seed(0)
                 directions = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
                 torch.autograd.backward(roots, directions)
-        gradients = {f"the gradient of `{name}`": _kept(p.grad) for name, p in stepping.trainable(model).items()}
+        gradients = {f"the gradient of `{name}`": _kept(p.grad) for name, p in step.trainable(model).items()}
         return Results(*({name: t for name, t in part.items() if t is not None} for part in (kept, gradients)))
 
     def _prepare(self, side: Side, nudge: bool) -> nn.Module:
@@ -135,7 +136,7 @@ class _Runs:
                 layer.train().dropout = 0.0
         loose = [holding.value for holding in holdings.holdings(model) if isinstance(holding.value, torch.Tensor)]
         if self._weights is None:
-            stepping.perturb(model)
+            step.perturb(model)
         with unobserved():
             tensors = [tensor for tensor in (*holdings.state_of(model), *loose) if tensor.is_floating_point()]
             self._weights = self._weights or [tensor.to("cpu", copy=True) for tensor in tensors]

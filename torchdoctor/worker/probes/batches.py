@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdoctor.records.batch import Mixing, NoSpread, Refolded, Spread
+from torchdoctor.records.batch import BatchReshaped, Mixing, NoSpread, Spread
 from torchdoctor.source import mentions, syntax
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.loading import arguments, independence, templates, vocabulary
-from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.loading.pristine import Pristine
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.loading.trial import attempt
-from torchdoctor.worker.probes import first_mixing
+from torchdoctor.worker.analyses import first_mixing, independence
+from torchdoctor.worker.analyses.trial import attempt
+from torchdoctor.worker.providers.guess import templates, vocabulary
+from torchdoctor.worker.subject import signatures
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.snapshot import Snapshot
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.events import Call, Origin
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
 
@@ -41,7 +42,7 @@ def probe(subject: Subject) -> None:
         raise trial.error
     base = independence.comparable(trial.outputs)
     if trial.refolded and trial.refolded_by and base and all(lead.shape[axis] not in output.shape for output in base):
-        channel.send(Refolded(trial.refolded_by.describe(), trial.refolded.got, trial.refolded.want))
+        channel.send(BatchReshaped(trial.refolded_by.describe(), trial.refolded.got, trial.refolded.want))
         channel.send(NoSpread("the rows of the output are not the samples"))
         return
     effect = independence.effect_of_replacing(model, inputs, axis, base)
@@ -69,10 +70,10 @@ def probe(subject: Subject) -> None:
 
 def _forgetful(model: nn.Module) -> Any:
     """Calls it from the same state every time."""
-    pristine = Pristine(model)
+    snapshot = Snapshot(model)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        pristine.restore()
+        snapshot.restore()
         return model(*args, **kwargs)
 
     return call
@@ -93,7 +94,7 @@ def _stated_axis(subject: Subject) -> tuple[int, str | None]:
         axis = next(axis for axis, word in enumerate(documented) if vocabulary.BATCH_WORD.fullmatch(word))
         return axis, f"the model's own comment gives the shape as ({', '.join(documented)})"
     name = inputs.arguments[0].name if inputs.arguments else ""
-    return _unpacked_axis(arguments.source_tree(type(subject.model).forward), name) or (0, None)
+    return _unpacked_axis(signatures.source_tree(type(subject.model).forward), name) or (0, None)
 
 
 def _unpacked_axis(forward: ast.AST, name: str) -> tuple[int, str] | None:

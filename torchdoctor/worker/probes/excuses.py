@@ -9,13 +9,13 @@ from torch import nn
 from torchdoctor.records.common import Weight
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel
-from torchdoctor.worker.loading import resizing
-from torchdoctor.worker.loading.guessing import Passthrough
-from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.loading.templates import STEPS
-from torchdoctor.worker.observers.flow import Cut
-from torchdoctor.worker.probes.learning import Experiment
+from torchdoctor.worker.analyses.flow import Cut
+from torchdoctor.worker.analyses.learning import Experiment
+from torchdoctor.worker.providers.guess.constructor import Passthrough
+from torchdoctor.worker.providers.guess.templates import STEPS
+from torchdoctor.worker.subject import axes
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.tracer import unobserved
 
 MAX_RETRIES = 4
@@ -66,8 +66,8 @@ def rule_out_chance(subject: Subject, experiment: Experiment) -> None:
     if (subject.recipe.guessed or subject.recipe.sides) and (zero() or any(experiment.dead_parts())):
         if any(tensor.dim() > 3 for _, tensor in subject.inputs.tensors()):
             experiment.size_is_fixed = not try_with(subject.inputs.changed(_with_sides_doubled))
-        elif resizing.length_of(subject.inputs, axis := subject.inputs.batch_axis or 0) == STEPS:
-            experiment.size_is_fixed = not try_with(resizing.with_length(subject.inputs, axis, LONG))
+        elif axes.length_of(subject.inputs, axis := subject.inputs.batch_axis or 0) == STEPS:
+            experiment.size_is_fixed = not try_with(axes.with_length(subject.inputs, axis, LONG))
 
 
 def _negate(owners: set[nn.Module]) -> None:

@@ -5,15 +5,16 @@ from collections import defaultdict
 from torch import nn
 
 from torchdoctor.records.common import Weight
-from torchdoctor.records.gradient import DeadInitialisation, GraphCut, Idle, ZeroGradient
+from torchdoctor.records.gradient import DeadInitialisation, GraphCut, UnusedParameters, ZeroGradient
 from torchdoctor.source import mentions
 from torchdoctor.source.call_sites import Project
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.observers.flow import Cut
-from torchdoctor.worker.observers.lineage import is_freed_graph_error
-from torchdoctor.worker.probes import excuses, stepping
-from torchdoctor.worker.probes.learning import Experiment
+from torchdoctor.worker.analyses.flow import Cut
+from torchdoctor.worker.analyses.graphs import is_freed_graph_error
+from torchdoctor.worker.analyses.learning import Experiment
+from torchdoctor.worker.probes import excuses
+from torchdoctor.worker.subject import step
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import facts
@@ -24,7 +25,7 @@ SEEDS = 5
 
 def probe(subject: Subject) -> None:
     channel.stage("tracing gradients")
-    zeroed = stepping.perturb(subject.model)
+    zeroed = step.perturb(subject.model)
     experiment = Experiment(subject)
     for seed in range(SEEDS):
         try:
@@ -69,7 +70,7 @@ def _report(subject: Subject, experiment: Experiment) -> None:
             referenced = is_kept or mentions.may_be_used_in_a_branch(called)
         else:
             referenced = experiment.varies or is_referenced(model, subject.files, owner)
-        channel.send(Idle(owner, layers.weight(model, owner).built, tuple(weights), called, referenced))
+        channel.send(UnusedParameters(owner, layers.weight(model, owner).built, tuple(weights), called, referenced))
     for names, part in (*([(zero, None)] if zero else []), *(([name], part) for name, part in experiment.dead_parts())):
         used = flow.first_use(experiment.parameters[names[-1]])
         weights = [layers.weight(model, name) for name in names]
@@ -108,7 +109,7 @@ def _probe_initialisation(subject: Subject, able: set[str], zeroed: list[str]) -
             break
         with unobserved():
             for name in set(zeroed) - stuck:
-                stepping.add_noise(experiment.parameters[name])
+                step.add_noise(experiment.parameters[name])
     if causes := [name for name in zeroed if name in stuck and experiment.parameters[name].dim() > 1]:
         with compat.functions_off():
             origin = facts(experiment.parameters[causes[-1]]).origin

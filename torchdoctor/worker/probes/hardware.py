@@ -7,11 +7,11 @@ import torch
 from torchdoctor.records.progress import Gap, Remark
 from torchdoctor.records.units import format_size
 from torchdoctor.worker import channel
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import HOST, machine
-from torchdoctor.worker.loading import failures
-from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.probes import agreement
 from torchdoctor.worker.probes.agreement import Side
+from torchdoctor.worker.subject.subject import Subject
 
 
 def probe(subject: Subject) -> None:

@@ -7,9 +7,9 @@ import torch
 from torchdoctor.records.mode import DropoutInEval
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel
-from torchdoctor.worker.loading import examples
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.observers import activations
+from torchdoctor.worker.analyses import activations
+from torchdoctor.worker.providers.file import examples
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -34,7 +34,9 @@ class _Dropouts(Observer):
         module, site = call.origin.module, call.origin.site
         if not (probability := dropout_probability(call)) or module is None or site is None:
             return
-        if module in self._owned or layers.birth(module).in_forward:  # otherwise the fault is that it is not owned
+        if (
+            module in self._owned or layers.construction_of(module).in_forward
+        ):  # otherwise the fault is that it is not owned
             # A module of the model's that is still in training mode has been kept so.
             kept_on = module in self._owned and module.training
             deliberate = kept_on or bool(_ON_PURPOSE.search(mentions.surroundings(site.span)))

@@ -10,14 +10,14 @@ from torchdoctor.records.numerics import NonFinite, NonFiniteInput
 from torchdoctor.records.progress import Gap
 from torchdoctor.source import places
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.loading import independence, vocabulary
-from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.loading.session import reseed
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.observers import finiteness
-from torchdoctor.worker.observers.finiteness import Finiteness, worst_in
-from torchdoctor.worker.observers.lineage import Lineage
-from torchdoctor.worker.probes import stepping
+from torchdoctor.worker.analyses import finiteness, independence
+from torchdoctor.worker.analyses.finiteness import Finiteness, worst_in
+from torchdoctor.worker.analyses.graphs import NodeOrigins
+from torchdoctor.worker.providers.file.session import reseed
+from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.subject import step
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import tracer, unobserved
@@ -65,7 +65,7 @@ def _hunt(subject: Subject, inputs: Inputs) -> NonFinite | None:
     if not any(worst_in(tensor) for _, tensor in _step(subject, inputs)):
         return None
     subject.rebuild()  # batch norm has the NaN in its statistics
-    with tracer.watching(Lineage()) as lineage, tracer.watching(Finiteness(lineage)):
+    with tracer.watching(NodeOrigins()) as origins, tracer.watching(Finiteness(origins)):
         results = _step(subject, inputs)
     found = next(filter(None, (finiteness.explain(tensor, name) for name, tensor in results)), None)
     if not found and any(worst_in(tensor) == "NaN" for _, tensor in results):
@@ -78,14 +78,14 @@ def _step(subject: Subject, inputs: Inputs) -> list[tuple[str, torch.Tensor]]:
     reseed(0)
     model = subject.model.train()
     model.zero_grad()
-    outputs = stepping.outputs_in(subject.forward(inputs))
+    outputs = step.outputs_in(subject.forward(inputs))
     results = [("the output", output) for output in outputs]
-    if (loss := stepping.loss_of(outputs)) is not None:
+    if (loss := step.loss_of(outputs)) is not None:
         try:
             loss.backward()
         except RuntimeError as error:  # the training probe reports it
             channel.debug(error)
-    gradients = ((name, parameter.grad) for name, parameter in stepping.trainable(model).items())
+    gradients = ((name, parameter.grad) for name, parameter in step.trainable(model).items())
     return results + [(f"the gradient of `{name}`", gradient) for name, gradient in gradients if gradient is not None]
 
 

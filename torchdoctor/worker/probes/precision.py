@@ -11,15 +11,15 @@ from torchdoctor.records.precision import Asker, HalfNonFinite, HalfRefused
 from torchdoctor.records.progress import Gap, Remark
 from torchdoctor.source import precisions
 from torchdoctor.worker import channel
-from torchdoctor.worker.devices import halves, violations
+from torchdoctor.worker.analyses import finiteness
+from torchdoctor.worker.analyses.finiteness import Finiteness, worst_in
+from torchdoctor.worker.analyses.graphs import NodeOrigins
+from torchdoctor.worker.blame import failures
+from torchdoctor.worker.devices import half_precision, violations
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading import failures
-from torchdoctor.worker.loading.session import reseed
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.observers import finiteness
-from torchdoctor.worker.observers.finiteness import Finiteness, worst_in
-from torchdoctor.worker.observers.lineage import Lineage
-from torchdoctor.worker.probes import stepping
+from torchdoctor.worker.providers.file.session import reseed
+from torchdoctor.worker.subject import step
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.tracer import failed_calls, tracer
 
 HALF_DTYPES = ("float16", "bfloat16")
@@ -59,7 +59,7 @@ def _try(
         if _is_finite(_step(subject, dtype)):
             return None
         rebuild_on(subject, machine.kind)
-        with tracer.watching(Lineage()) as lineage, tracer.watching(Finiteness(lineage)):
+        with tracer.watching(NodeOrigins()) as origins, tracer.watching(Finiteness(origins)):
             results = _step(subject, dtype)
         born = next(filter(None, (finiteness.explain(tensor, name) for name, tensor in results)), None)
         if born is None:
@@ -71,7 +71,7 @@ def _try(
         return HalfNonFinite(dtype, asker, born) if is_new else None
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        if halves.is_refusal(error):
+        if half_precision.is_refusal(error):
             return HalfRefused(dtype, asker, failed_calls(error)[-1].origin.describe(), failures.text_of(error))
         text = f"{dtype} was not checked: {failures.summary(error)}"
         return Gap(text) if asker == "user" else Remark(text)
@@ -93,11 +93,11 @@ def _step(subject: Subject, dtype: str) -> Results:
     model = subject.model.train()
     model.zero_grad()
     with torch.autocast(subject.device, getattr(torch, dtype)):
-        outputs = stepping.outputs_in(subject.forward())
+        outputs = step.outputs_in(subject.forward())
     # A gradient that is merely too large is for GradScaler to mend. One that is not finite at a scale of 0 is not.
-    if (loss := stepping.loss_of(outputs)) is not None:
+    if (loss := step.loss_of(outputs)) is not None:
         (loss * 0).backward()
-    gradients = ((name, parameter.grad) for name, parameter in stepping.trainable(model).items())
+    gradients = ((name, parameter.grad) for name, parameter in step.trainable(model).items())
     return [
         *(("the output", output) for output in outputs),
         *((f"the gradient of `{name}`", gradient) for name, gradient in gradients if gradient is not None),

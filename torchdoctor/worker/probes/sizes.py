@@ -11,9 +11,9 @@ from torchdoctor.records.progress import Gap
 from torchdoctor.records.scenario import AS_WRITTEN, STEPS
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.observers.repeats import Passes
-from torchdoctor.worker.sizing import steps
+from torchdoctor.worker.memory import tracing
+from torchdoctor.worker.probes.repeats import Passes
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.storages import operand
 from torchdoctor.worker.tracing.tracer import tracer
@@ -45,7 +45,7 @@ def probe_step(subject: Subject) -> None:
     """The trace that `memplan` would make."""
     channel.stage("sizing a training step")
     with channel.held_back(), tracer.watching(LargestTensors()) as largest, tracer.watching(_LastForward()) as passes:
-        traced = steps.trace(subject.model, subject.inputs, AS_WRITTEN, STEPS)
+        traced = tracing.trace(subject.model, subject.inputs, AS_WRITTEN, STEPS)
     violations.forget()
     for seen in largest.seen():
         if not seen.is_weight:

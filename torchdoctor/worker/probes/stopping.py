@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 from torchdoctor.worker import channel
-from torchdoctor.worker.devices import halves
-from torchdoctor.worker.loading import failures
-from torchdoctor.worker.loading.subject import Subject, has_values
+from torchdoctor.worker.blame import failures
+from torchdoctor.worker.devices import half_precision
+from torchdoctor.worker.subject.subject import Subject, has_values
 from torchdoctor.worker.tracing import holdings, sites
 from torchdoctor.worker.tracing.tracer import failed_calls
 
@@ -35,7 +35,7 @@ def _is_the_models(error: BaseException, subject: Subject, during: str) -> bool:
         return False
     if during == "eval mode" and subject.recipe.guessed:  # it may want other inputs there
         return False
-    if subject.device != "cpu" and halves.is_refusal(error):  # under the model's own autocast
+    if subject.device != "cpu" and half_precision.is_refusal(error):  # under the model's own autocast
         return True
     if subject.device != "cpu" or not has_values(holdings.state_of(subject.model)):
         # The same code has run on the CPU, so a failure inside torch is more likely a limit of ours.

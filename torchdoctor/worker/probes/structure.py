@@ -9,7 +9,7 @@ from torch import nn
 
 from torchdoctor.records.structure import Branch, ModuleTree
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.loading.births import own_code
+from torchdoctor.worker.providers.live_sites import own_code
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.events import tensors_within
 from torchdoctor.worker.tracing.storages import dtype_name

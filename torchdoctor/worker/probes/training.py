@@ -8,13 +8,13 @@ import torch
 from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.records.memory import Iterations
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.loading.session import reseed
-from torchdoctor.worker.loading.subject import Subject
-from torchdoctor.worker.observers import growth
-from torchdoctor.worker.observers.lineage import Lineage, is_freed_graph_error, is_inplace_error
-from torchdoctor.worker.observers.ownership import Ownership
-from torchdoctor.worker.probes import stepping
+from torchdoctor.worker.analyses import growth
+from torchdoctor.worker.analyses.graphs import NodeOrigins, is_freed_graph_error, is_inplace_error
+from torchdoctor.worker.probes.ownership import Ownership
 from torchdoctor.worker.probes.stopping import Stopped, reporting_failures
+from torchdoctor.worker.providers.file.session import reseed
+from torchdoctor.worker.subject import step
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import ledger
@@ -24,16 +24,16 @@ from torchdoctor.worker.tracing.tracer import tracer
 class _Loop:
     def __init__(self, subject: Subject, backward: bool) -> None:
         self._subject, self._backward = subject, backward
-        self._lineage, self._census = Lineage(), growth.Census(subject.files)
+        self._origins, self._census = NodeOrigins(), growth.Census(subject.files)
         self.tensor_bytes: list[int] = []
         self.process_bytes: list[int] = []
 
     def run(self, steps: int, stage: str) -> None:
         model, process = self._subject.model.train(), psutil.Process()
-        with tracer.watching(self._lineage):
-            for step in range(steps):
-                channel.stage(f"{stage}, step {step + 1}")
-                reseed(step)
+        with tracer.watching(self._origins):
+            for number in range(steps):
+                channel.stage(f"{stage}, step {number + 1}")
+                reseed(number)
                 self._step()
                 gc.collect()
                 self.tensor_bytes.append(ledger.bytes)
@@ -49,10 +49,10 @@ class _Loop:
 
     def _step(self) -> None:
         subject = self._subject
-        self._lineage.start_step()
+        self._origins.start_step()
         names = self._names_of_kept_graphs()
         with reporting_failures(subject, "forward"):
-            loss = stepping.loss_of(stepping.outputs_in(subject.forward()))
+            loss = step.loss_of(step.outputs_in(subject.forward()))
         if loss is None or not self._backward:
             return
         with reporting_failures(subject, "backward"):
@@ -76,12 +76,12 @@ class _Loop:
         self, error: RuntimeError, loss: torch.Tensor, names: dict[int, tuple[str, str, torch.nn.Module | None]]
     ) -> None:
         if is_inplace_error(error):
-            channel.send(self._lineage.inplace_break([loss]))
+            channel.send(self._origins.inplace_break([loss]))
             raise Stopped("backward fails on a tensor that was changed in place") from error
-        if is_freed_graph_error(error) and self._lineage.carried:
-            key, made, used, from_init = self._lineage.carried[0]
+        if is_freed_graph_error(error) and self._origins.carried:
+            key, made, used, from_init = self._origins.carried[0]
             path, name, owner = names.get(key, (None, "", None))
-            stored = layers.birth(owner).assigned.get(name) if owner is not None else None
+            stored = layers.construction_of(owner).assigned.get(name) if owner is not None else None
             if stored is None or (stored.code.co_name == "__init__") != from_init:
                 stored = made.site if made else None
             channel.send(CarriedGraph(path, sites.span_of(stored), place_of(used), from_init))

@@ -13,8 +13,8 @@ from torchdoctor.records.job import Script
 from torchdoctor.records.progress import Gap
 from torchdoctor.source.reading import Unreadable
 from torchdoctor.worker import compat, guards
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.guards import network
-from torchdoctor.worker.loading import failures
 from torchdoctor.worker.script.loop import Forward, Loop
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.tracing import sites

@@ -13,8 +13,8 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Options
 from torchdoctor.records.progress import Gap
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.loading import failures
-from torchdoctor.worker.observers.lineage import Lineage, graph_of
+from torchdoctor.worker.analyses.graphs import NodeOrigins, graph_of
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.script.models import Models
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
 from torchdoctor.worker.script.uses import Use, Uses, is_loss
@@ -99,7 +99,7 @@ def _shielded(method: Callable[..., Any]) -> Callable[..., Any]:
 class Loop(Observer):
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.models, self.uses, self.lineage = Models(), Uses(), Lineage()
+        self.models, self.uses, self.origins = Models(), Uses(), NodeOrigins()
         self.updates = Updates(lambda u: self.tell("updating", u), self._updated)
         self.watchers: list[Watcher] = []
         self.forward: Forward | None = None
@@ -119,7 +119,7 @@ class Loop(Observer):
         self._watch_scalers()
         self._observers.append(self.updates)
         self.watchers = list(watchers)
-        for observer in self.lineage, self.uses, self, *self.watchers:
+        for observer in self.origins, self.uses, self, *self.watchers:
             self.attach(observer)
 
     def attach(self, observer: Observer) -> None:
@@ -214,7 +214,7 @@ class Loop(Observer):
         self._updates_made += 1
         self.tell("updated", update)
         self.backwards_this_step.clear()
-        self.lineage.start_step()
+        self.origins.start_step()
 
     def _watch_scalers(self) -> None:
         scaler_class = torch.amp.GradScaler

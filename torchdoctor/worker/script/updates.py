@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.observers.lineage import graph_of
+from torchdoctor.worker.analyses.graphs import graph_of
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call, Op, tensors_in
 from torchdoctor.worker.tracing.storages import facts

@@ -55,7 +55,7 @@ class Uses(Observer):
     def of(self, model: nn.Module) -> Use:
         frames = scopes.user_frames()
         stack = tuple((frame.f_code, frame.f_lasti) for frame in frames)
-        key = stack, type(model), layers.birth(model).site, model.training, torch.is_grad_enabled()
+        key = stack, type(model), layers.construction_of(model).site, model.training, torch.is_grad_enabled()
         if key not in self._by_key:
             # After `model.forward(x)` it is the layers that look like models.
             frame = next((frame for frame in frames if frame.f_code.co_name != "forward"), None)

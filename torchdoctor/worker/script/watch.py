@@ -9,12 +9,12 @@ from typing import Literal, NoReturn
 from torchdoctor import system
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Job
-from torchdoctor.records.loop import CutInDoubt, Standing
+from torchdoctor.records.loop import FailedAfterCut, Interim
 from torchdoctor.records.progress import Gap
 from torchdoctor.records.units import count_of
 from torchdoctor.source import mentions, scripts
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.observers.activations import Activations
+from torchdoctor.worker.analyses.activations import Activations
 from torchdoctor.worker.script import endings, execution
 from torchdoctor.worker.script.loaders import MIN_PREDICTIONS, Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
@@ -25,13 +25,13 @@ from torchdoctor.worker.script.watchers.broadcasts import Broadcasts
 from torchdoctor.worker.script.watchers.clearing import Clearing
 from torchdoctor.worker.script.watchers.copies import Copies
 from torchdoctor.worker.script.watchers.failed_backward import FailedBackward
+from torchdoctor.worker.script.watchers.gradients import Gradients
 from torchdoctor.worker.script.watchers.leaks import Leaks
 from torchdoctor.worker.script.watchers.mixing import Samples
 from torchdoctor.worker.script.watchers.modes import Modes
 from torchdoctor.worker.script.watchers.moves import Moves
 from torchdoctor.worker.script.watchers.numerics import Numerics
 from torchdoctor.worker.script.watchers.optimizers import Optimizers
-from torchdoctor.worker.script.watchers.reach import Reach
 from torchdoctor.worker.script.watchers.sizes import Sizes
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.script.watchers.vitals import Vitals
@@ -57,7 +57,7 @@ class Watch(Watcher):
         loop.models.files.add(job.target.file)
 
     def install(self) -> None:
-        loop, reach = self.loop, Reach(self.loop)
+        loop, reach = self.loop, Gradients(self.loop)
         kinds = Numerics, FailedBackward, Clearing, Copies, Belongings, Leaks, Modes, Broadcasts, Moves
         samples, sizes = Samples(loop, self._loaders, self._sources), Sizes(loop, lambda: self._end("stopped"))
         watchers = [kind(loop) for kind in kinds]
@@ -128,7 +128,7 @@ class Watch(Watcher):
         with compat.functions_off():
             seen: list[Observation] = [each for watcher in self.loop.watchers for each in watcher.conclusions()]
             if self.loop.uses.all() or self.loop.backwards or ranks.count > 1 or not ranks.has_forked:
-                channel.send(Standing(ranks.rank, (*seen, self._vitals.course(ending))))
+                channel.send(Interim(ranks.rank, (*seen, self._vitals.summary(ending))))
         self._published = time.monotonic()
 
     def _end(self, ending: Literal["limit", "stopped"]) -> NoReturn:
@@ -151,5 +151,5 @@ class Watch(Watcher):
             return
         in_a_model = loop.failed_backward or (loop.forward and failed_calls(error))
         if self._loaders.has_cut and not in_a_model:
-            channel.send(CutInDoubt())
+            channel.send(FailedAfterCut())
         channel.send(endings.describe(error, loop, self._sources))

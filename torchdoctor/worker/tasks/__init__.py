@@ -9,9 +9,10 @@ from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Finished, Gap
 from torchdoctor.worker import channel, devices, guards
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import kernels
-from torchdoctor.worker.loading import failures, vocabulary
 from torchdoctor.worker.probes.stopping import Stopped
+from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
 
 _TASKS: dict[str, Callable[[Job], None]] = {

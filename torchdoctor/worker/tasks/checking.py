@@ -11,29 +11,27 @@ from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Remark, Resolved, Withdrawn
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.worker import channel
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading import failures
-from torchdoctor.worker.loading.building import Builder, NotAModel
-from torchdoctor.worker.loading.discovery import Discovery
-from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
-from torchdoctor.worker.loading.session import Session, open_program
-from torchdoctor.worker.loading.subject import Subject
 from torchdoctor.worker.probes import (
     batches,
-    effort,
     gradients,
-    handover,
     hardware,
     modes,
     numerics,
     precision,
     sizes,
-    stepping,
     structure,
     training,
 )
 from torchdoctor.worker.probes.stopping import Stopped
+from torchdoctor.worker.providers.file.building import Builder, NotAModel
+from torchdoctor.worker.providers.file.discovery import Discovery
+from torchdoctor.worker.providers.file.session import Session, open_program
+from torchdoctor.worker.providers.resolution import Broken, Resolver, Unchecked
+from torchdoctor.worker.subject import effort, placement, step
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tasks.setup import prepare
 from torchdoctor.worker.weightless import cuda
 from torchdoctor.worker.weightless.kernel import weightless
@@ -92,10 +90,10 @@ def examine(job: Job) -> None:
     with _attempting("the gradient probe"):
         gradients.probe(subject)
     subject.rebuild()
-    stepping.perturb(subject.model)
+    step.perturb(subject.model)
     with _attempting("the activation probe"):
         modes.probe_activations(subject)
-        stepping.settle_statistics(subject)
+        step.settle_statistics(subject)
     with _attempting("the probes of eval mode"):
         modes.probe_dropout(subject)
         if is_finite:
@@ -191,5 +189,5 @@ def _load(job: Job, fits: bool) -> Subject:
         raise Stopped(f"it could not be built on {job.device}: {failures.summary(error)}") from error
     with channel.held_back():
         numerics.clean_inputs(subject)
-    handover.settle(subject, by_experiment=machine.simulated)
+    placement.settle(subject, by_experiment=machine.simulated)
     return subject

@@ -10,16 +10,17 @@ from torchdoctor.records.progress import Gap, Resolved
 from torchdoctor.records.units import MIB
 from torchdoctor.source import mentions, reading
 from torchdoctor.worker import channel
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading import failures
-from torchdoctor.worker.loading.building import Builder, NotAModel
-from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.loading.resolution import Broken, Resolver, Unchecked
-from torchdoctor.worker.loading.session import open_program
-from torchdoctor.worker.loading.subject import FIRST_ALLOWANCE, Subject
-from torchdoctor.worker.script.sizing import ScriptTrace
-from torchdoctor.worker.sizing import hub, steps
-from torchdoctor.worker.sizing.blocks import CannotApply
+from torchdoctor.worker.memory import tracing
+from torchdoctor.worker.memory.transforms.checkpointing import CannotApply
+from torchdoctor.worker.providers import hub
+from torchdoctor.worker.providers.file.building import Builder, NotAModel
+from torchdoctor.worker.providers.file.session import open_program
+from torchdoctor.worker.providers.resolution import Broken, Resolver, Unchecked
+from torchdoctor.worker.script.memory_trace import ScriptTrace
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.subject import FIRST_ALLOWANCE, Subject
 from torchdoctor.worker.tasks.setup import prepare
 from torchdoctor.worker.weightless import cuda
 from torchdoctor.worker.weightless.kernel import weightless
@@ -68,7 +69,7 @@ def trace(job: Job) -> None:
 def _trace_written(job: Job) -> Traced:
     subject = Subject.load(Builder(job.target, open_program(job.target)), job.recipe, fits=False)
     channel.stage("tracing")
-    return steps.trace(subject.model, subject.inputs, job.scenario, job.options.steps)
+    return tracing.trace(subject.model, subject.inputs, job.scenario, job.options.steps)
 
 
 def _trace_configured(job: Job) -> Traced:
@@ -78,7 +79,7 @@ def _trace_configured(job: Job) -> Traced:
     given = job.options.inputs
     inputs = Inputs.from_specs(model, map(parse_input, given)) if given else hub.inputs_for(model)
     channel.stage("tracing")
-    traced = steps.trace(model, inputs, job.scenario, job.options.steps)
+    traced = tracing.trace(model, inputs, job.scenario, job.options.steps)
     return replace(traced, assumptions=(assumption, *traced.assumptions))
 
 

@@ -2,16 +2,16 @@
 
 from torchdoctor.worker import devices, guards
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading.subject import working_limit
+from torchdoctor.worker.subject.subject import working_limit
 from torchdoctor.worker.tracing import tracer
-from torchdoctor.worker.tracing.widening import Widening
+from torchdoctor.worker.tracing.float64 import Float64Origins
 from torchdoctor.worker.weightless.kernel import weightless
 
 
 def prepare(device: str, simulate: bool, retarget: bool) -> None:
     """In this order, as each lies beneath the next."""
     tracer.install()
-    tracer.tracer.add(Widening())
+    tracer.tracer.add(Float64Origins())
     weightless.install(working_limit())
     devices.install(device, simulate, retarget)
     if device == "cpu" or machine.simulated:

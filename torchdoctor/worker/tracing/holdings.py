@@ -110,9 +110,9 @@ def holders_by_storage(running: list[nn.Module]) -> dict[Facts, Holder]:
     """Who holds each storage that the running modules can reach. The first module is the model."""
     found: dict[Facts, Holder] = {}
     for module in running[::-1]:
-        born = layers.birth(module)
-        kind: HolderKind = "fresh" if born.in_forward else "registered"
-        holder = Holder(kind, layers.path_of(module), None, sites.span_of(born.site))
+        built = layers.construction_of(module)
+        kind: HolderKind = "fresh" if built.in_forward else "registered"
+        holder = Holder(kind, layers.path_of(module), None, sites.span_of(built.site))
         found.update((facts(tensor), holder) for tensor in state_of(module))
     for holding in holdings(running[0]) if running else ():
         if isinstance(holding.value, nn.Module):

@@ -13,12 +13,12 @@ from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.sites import Site
 
 # A plain number in the module's `__dict__`: it survives `deepcopy`, and a pickled model does not need us to load.
-_KEY = "_torchdoctor_birth"
-_births: list["Birth"] = []
+_KEY = "_torchdoctor_construction"
+_constructions: list["Construction"] = []
 _paths: dict[int, str] = {}
 
 
-class Birth:
+class Construction:
     __slots__ = "assigned", "in_forward", "site"
 
     def __init__(self, site: Site | None, in_forward: bool) -> None:
@@ -26,18 +26,18 @@ class Birth:
         self.assigned: dict[str, Site] = {}
 
 
-_UNKNOWN = Birth(None, False)
+_UNKNOWN = Construction(None, False)
 
 
-def birth(module: nn.Module) -> Birth:
-    number = vars(module).get(_KEY, len(_births))
-    return _births[number] if number < len(_births) else _UNKNOWN
+def construction_of(module: nn.Module) -> Construction:
+    number = vars(module).get(_KEY, len(_constructions))
+    return _constructions[number] if number < len(_constructions) else _UNKNOWN
 
 
-def record_birth(module: nn.Module, site: Site | None, in_forward: bool) -> Birth:
-    vars(module)[_KEY] = len(_births)
-    _births.append(Birth(site, in_forward))
-    return _births[-1]
+def record_construction(module: nn.Module, site: Site | None, in_forward: bool) -> Construction:
+    vars(module)[_KEY] = len(_constructions)
+    _constructions.append(Construction(site, in_forward))
+    return _constructions[-1]
 
 
 def is_builtin(module: nn.Module) -> bool:
@@ -59,12 +59,14 @@ def path_of(module: nn.Module) -> str:
 
 
 def describe(module: nn.Module) -> Layer:
-    return Layer(type(module).__name__, path_of(module), sites.span_of(birth(module).site), is_builtin(module))
+    return Layer(
+        type(module).__name__, path_of(module), sites.span_of(construction_of(module).site), is_builtin(module)
+    )
 
 
 def site_of_attribute(module: nn.Module, name: str) -> Site | None:
-    born = birth(module)
-    return born.assigned.get(name) or born.site
+    built = construction_of(module)
+    return built.assigned.get(name) or built.site
 
 
 def weight(model: nn.Module, name: str) -> Weight:
@@ -82,13 +84,13 @@ def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) 
         while frame.f_back and frame.f_code.co_name == "__init__" and _is_method_of(frame, self):
             frame = frame.f_back
         frame = sites.user_frame(frame)
-        record_birth(self, sites.site_of(frame) if frame else None, in_forward())
+        record_construction(self, sites.site_of(frame) if frame else None, in_forward())
         built(self)
 
     def note(module: nn.Module, name: str) -> None:
         frame = sys._getframe(2)
-        if sites.is_users(frame.f_code.co_filename) and (born := birth(module)) is not _UNKNOWN:
-            born.assigned[name] = sites.site_of(frame)
+        if sites.is_users(frame.f_code.co_filename) and (built := construction_of(module)) is not _UNKNOWN:
+            built.assigned[name] = sites.site_of(frame)
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         real_set(self, name, value)

@@ -38,7 +38,7 @@ class Facts:
     weights = 0  # flow: a bit for each parameter that its values depend on
     cuts = 0  # flow: a bit for each cut that its values came through
     aliased_cuts = 0  # flow: the same, for cuts that share this storage with the tensor that they cut
-    trouble: Any = None  # finiteness: where its NaN or Inf came from
+    non_finite: Any = None  # finiteness: where its NaN or Inf came from
     widened: Origin | None = None  # widening: the call that brought float64 into its ancestry
     activation: tuple[str, Origin] | None = None  # activations: the softmax or sigmoid that it came out of
 

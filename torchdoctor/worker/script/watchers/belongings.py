@@ -9,8 +9,8 @@ from torch import nn
 from torchdoctor.records.common import Observation
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.worker import channel
-from torchdoctor.worker.observers.lineage import graph_of
-from torchdoctor.worker.observers.ownership import Ownership
+from torchdoctor.worker.analyses.graphs import graph_of
+from torchdoctor.worker.probes.ownership import Ownership
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.models import weight_of
 from torchdoctor.worker.script.updates import Update
@@ -76,8 +76,8 @@ class Belongings(Watcher):
             owned_elsewhere = {id(p) for other in models if other is not model for p in other.parameters()}
             cared_for = {held.path for held in holdings.holdings(model) if _learns(held.value, owned | owned_elsewhere)}
             self._found += [seen for seen in self._ownership.unregistered(model) if seen.holder.path not in cared_for]
-        parts = (part for model in models for part in model.modules() if layers.birth(part).in_forward)
-        adopted = {sites.span_of(layers.birth(part).site) for part in parts if _learns(part, owned)}
+        parts = (part for model in models for part in model.modules() if layers.construction_of(part).in_forward)
+        adopted = {sites.span_of(layers.construction_of(part).site) for part in parts if _learns(part, owned)}
         self._found += [seen for seen in self._ownership.built_in_forward(CALLS) if seen.layer.built not in adopted]
 
     def conclusions(self) -> list[Observation]:

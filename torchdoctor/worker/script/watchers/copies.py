@@ -41,7 +41,7 @@ class Copies(Watcher):
             source = getattr(node.next_functions[0][0], "variable", None) if "ToCopy" in node.name() else None
             mark, seen = self._updated.get(id(source), (0, None))
             if seen and compat.node_number(node) < mark:
-                self._stale.append(replace(seen, cause=place_of(self.loop.lineage.origin_of(node))))
+                self._stale.append(replace(seen, cause=place_of(self.loop.origins.origin_of(node))))
         is_by_hand = not self.loop.step and not self.loop.updates.optimizers
         parameters = (leaf for leaf in backward.leaves if is_by_hand and isinstance(leaf, nn.Parameter))
         self._waiting = {facts(parameter).number for parameter in parameters}

@@ -9,7 +9,7 @@ from torchdoctor.records.common import Span
 from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel, compat
-from torchdoctor.worker.observers import growth, lineage
+from torchdoctor.worker.analyses import graphs, growth
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.events import place_of, tensors_within
@@ -43,19 +43,19 @@ class FailedBackward(Watcher):
         if self.loop.backwards <= 2:  # a graph that a model keeps fails at the second
             variables = (variable for model in self.loop.models.all() for variable in growth.variables_of(model))
             for variable in (variable for variable in variables if variable.owner is not None):
-                assigned = layers.birth(variable.owner).assigned.get(variable.name)
+                assigned = layers.construction_of(variable.owner).assigned.get(variable.name)
                 for item in holdings.contents(variable.value):
                     if getattr(item, "grad_fn", None) is not None:
                         self._attributes[compat.node_number(item.grad_fn)] = variable.path, assigned
 
     def explains(self, error: BaseException) -> bool:
         backward = self.loop.failed_backward
-        if backward and lineage.is_inplace_error(error):
+        if backward and graphs.is_inplace_error(error):
             # With `retain_graph=True` an old graph survives, and fails on the weights that have changed since.
-            broken = self.loop.lineage.inplace_break(backward.roots)
+            broken = self.loop.origins.inplace_break(backward.roots)
             is_retained = backward.keeps_graph and backward.site == self._last_backward and self._joints(backward)
             channel.send(replace(self._carried(backward), freed=None) if is_retained else broken)
-        elif backward and lineage.is_freed_graph_error(error):
+        elif backward and graphs.is_freed_graph_error(error):
             channel.send(self._carried(backward))
         else:
             return False
@@ -75,7 +75,7 @@ class FailedBackward(Watcher):
         if not joints or (self._last_step == self.loop.step and backward.site != self._last_backward):
             return CarriedGraph(None, struck, None, freed=freed, shared=True)
         node, older = max(joints, key=lambda joint: self._is_named(joint[1]))
-        number, origin_of = compat.node_number(older), self.loop.lineage.origin_of
+        number, origin_of = compat.node_number(older), self.loop.origins.origin_of
         made, used = place_of(origin_of(older)), place_of(origin_of(node))
         from_init = number < (self._first_forward or 0)
         if number in self._attributes:

@@ -20,8 +20,8 @@ from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.memory import Growth
 from torchdoctor.source import mentions, reading
 from torchdoctor.worker import compat
-from torchdoctor.worker.observers import growth
-from torchdoctor.worker.observers.lineage import graph_of
+from torchdoctor.worker.analyses import growth
+from torchdoctor.worker.analyses.graphs import graph_of
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.scopes import Binding

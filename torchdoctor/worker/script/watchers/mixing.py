@@ -18,16 +18,19 @@ from torchdoctor.records.batch import Mixing
 from torchdoctor.records.job import Recipe
 from torchdoctor.records.progress import Remark
 from torchdoctor.worker import channel, compat
+from torchdoctor.worker.analyses import independence
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.loading import failures, independence, subject, vocabulary
-from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.probes import batches, stepping
+from torchdoctor.worker.probes import batches
+from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.script.loaders import Loaders
 from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.script.values import is_readable
 from torchdoctor.worker.script.watchers.sources import Sources
+from torchdoctor.worker.subject import step, subject
+from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import holdings, layers
 from torchdoctor.worker.tracing.events import Call, tensors_in
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -54,7 +57,7 @@ class Samples(Watcher):
         model = forward.model
         while type(model).__name__ in _WRAPPERS:
             model = next(model.children())
-        key = type(model), layers.birth(model).site
+        key = type(model), layers.construction_of(model).site
         is_one_layer = layers.is_builtin(model) and not any(model.children()) and not hasattr(model, "batch_first")
         if key in self._probed or len(self._probed) >= MAX_MODELS or is_one_layer or forward.use.calls > 2:
             return
@@ -151,7 +154,7 @@ def _experiment(model: nn.Module, inputs: Inputs) -> list[Mixing]:
     for module in twin, *(held.value for held in holdings.holdings(twin) if isinstance(held.value, nn.Module)):
         module.eval()
     layers.name_layers(twin, layers.path_of(model))
-    stepping.perturb(twin)
+    step.perturb(twin)
     inputs = inputs.changed(lambda _, tensor: _without_nan(_plain(tensor)))
     lead = independence.lead_of(inputs)
     assert lead is not None

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.common import Observation
-from torchdoctor.records.loop import ModeSlip, UnusedGraph
+from torchdoctor.records.loop import UnusedGraph, WrongMode
 from torchdoctor.records.mode import DropoutInEval
 from torchdoctor.source import mentions
 from torchdoctor.worker import channel, compat
@@ -31,7 +31,7 @@ _HELD_STILL = re.compile(r"frozen|freez|deterministic|(disabl|without|no)\w* (dr
 
 
 @dataclass
-class _Conduct:
+class _Behaviour:
     """What one use of a model did."""
 
     model: int = 0
@@ -50,30 +50,30 @@ class _Conduct:
 class Modes(Watcher):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._conduct: dict[Use, _Conduct] = defaultdict(_Conduct)
+        self._behaviour: dict[Use, _Behaviour] = defaultdict(_Behaviour)
         self._differentiated: set[Use] = set()  # since the last update
         self._trained: set[int] = set()
         self._bytes_before = 0
 
     def forward_starting(self, forward: Forward) -> None:
         use, top = forward.use, self.loop.models.top_of(forward.model)
-        conduct, lead = self._conduct[use], next(iter(forward.tensors()), None)
-        conduct.model, conduct.switched = id(top), self.loop.models.switched_at(forward.model)
-        conduct.was_trained |= id(top) in self._trained or is_loaded(forward.model)
+        behaviour, lead = self._behaviour[use], next(iter(forward.tensors()), None)
+        behaviour.model, behaviour.switched = id(top), self.loop.models.switched_at(forward.model)
+        behaviour.was_trained |= id(top) in self._trained or is_loaded(forward.model)
         if lead is not None:
-            is_same = conduct.last_input is not None and conduct.last_input() is lead
-            conduct.repeats = conduct.repeats + 1 if is_same and use.calls_this_step > 1 else 1
-            conduct.is_sampling |= conduct.repeats >= SAMPLES
+            is_same = behaviour.last_input is not None and behaviour.last_input() is lead
+            behaviour.repeats = behaviour.repeats + 1 if is_same and use.calls_this_step > 1 else 1
+            behaviour.is_sampling |= behaviour.repeats >= SAMPLES
             if use.calls == 2 and not is_same:
-                batches = (other.last_input for key, other in self._conduct.items() if key.trains)
-                conduct.rereads_batch = any(batch and batch() is lead for batch in batches)
-            conduct.last_input = weakref.ref(lead)
+                batches = (other.last_input for key, other in self._behaviour.items() if key.trains)
+                behaviour.rereads_batch = any(batch and batch() is lead for batch in batches)
+            behaviour.last_input = weakref.ref(lead)
         self._bytes_before = ledger.bytes
 
     def forward_done(self, forward: Forward, output: Any) -> None:
         if forward.use.with_grad and any(tensor.grad_fn is not None for tensor in tensors_within(output)):
-            conduct = self._conduct[forward.use]
-            conduct.graph_bytes = max(conduct.graph_bytes, ledger.bytes - self._bytes_before, 1)
+            behaviour = self._behaviour[forward.use]
+            behaviour.graph_bytes = max(behaviour.graph_bytes, ledger.bytes - self._bytes_before, 1)
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if isinstance(module, compat.RNNBase) and module.dropout and module.num_layers > 1:
@@ -95,14 +95,14 @@ class Modes(Watcher):
 
     def _note(self, kind: str, is_active: bool) -> None:
         if self.loop.forward:
-            conduct = self._conduct[self.loop.forward.use]
-            (conduct.active if is_active else conduct.dormant).add(kind)
+            behaviour = self._behaviour[self.loop.forward.use]
+            (behaviour.active if is_active else behaviour.dormant).add(kind)
 
     def _report_dropout(self, call: Call, probability: float, module: nn.Module, site: sites.Site) -> None:
         forward = self.loop.forward
         assert forward
         is_owned = forward.use.calls == 1 and any(part is module for part in forward.model.modules())
-        if is_owned or (forward.use.calls == 1 and layers.birth(module).in_forward):
+        if is_owned or (forward.use.calls == 1 and layers.construction_of(module).in_forward):
             kept_on = is_owned and module.training
             deliberate = kept_on or _says(_SAMPLING, site, forward.use.site)
             channel.send(DropoutInEval(call.origin.describe(), probability, deliberate))
@@ -115,40 +115,42 @@ class Modes(Watcher):
         self._trained.update(id(m) for m in self.loop.models.all() if any(id(p) in changed for p in m.parameters()))
         uses, self._differentiated = self._differentiated, set()
         # An attack or a critic may run in eval mode, beside the pass that trains.
-        training = {self._conduct[use].model for use in uses if use.training}
+        training = {self._behaviour[use].model for use in uses if use.training}
         for use in uses:
-            conduct, model = self._conduct[use], use.model()
-            if not use.training and conduct.model not in training and model is not None:
+            behaviour, model = self._behaviour[use], use.model()
+            if not use.training and behaviour.model not in training and model is not None:
                 parts = model.modules() if next(model.parameters(), None) is not None else ()
                 learners = (p for part in parts for p in part.parameters(recurse=False) if id(p) in changed)
                 if isinstance(model, compat.Dropout) or next(learners, None) is not None:
-                    conduct.updated_at.append(update.site)
+                    behaviour.updated_at.append(update.site)
 
     def conclusions(self) -> Iterator[Observation]:
-        trained_normally = {conduct.model for use, conduct in self._conduct.items() if use.training and use.trains}
-        for use, conduct in self._conduct.items():
-            at, switched = sites.span_of(use.site), sites.span_of(conduct.switched)
+        trained_normally = {
+            behaviour.model for use, behaviour in self._behaviour.items() if use.training and use.trains
+        }
+        for use, behaviour in self._behaviour.items():
+            at, switched = sites.span_of(use.site), sites.span_of(behaviour.switched)
             if use.trains:
-                if len(conduct.updated_at) > 1 and conduct.dormant and not conduct.active:
-                    deliberate = conduct.model not in trained_normally and _says(_HELD_STILL, conduct.switched)
-                    kinds, used = tuple(sorted(conduct.dormant)), sites.span_of(conduct.updated_at[0])
-                    yield ModeSlip(use.name, False, kinds, at, switched, used, deliberate)
+                if len(behaviour.updated_at) > 1 and behaviour.dormant and not behaviour.active:
+                    deliberate = behaviour.model not in trained_normally and _says(_HELD_STILL, behaviour.switched)
+                    kinds, used = tuple(sorted(behaviour.dormant)), sites.span_of(behaviour.updated_at[0])
+                    yield WrongMode(use.name, False, kinds, at, switched, used, deliberate)
                 continue
-            is_test = not use.with_grad or not use.training or conduct.model in trained_normally
+            is_test = not use.with_grad or not use.training or behaviour.model in trained_normally
             if not is_test or self._may_yet_train(use):
                 continue
             # A GAN's generator is often sampled in training mode, with each batch's own statistics.
             is_generator = len(self._trained) > 1 and len(self.loop.updates.optimizers) > 1
             used_by = use.scored or (None if is_generator else use.read)
-            if use.training and conduct.active and conduct.was_trained and used_by and not conduct.rereads_batch:
-                deliberate = conduct.is_sampling or _says(_SAMPLING, use.site)
-                kinds = tuple(sorted(conduct.active))
-                yield ModeSlip(use.name, True, kinds, at, switched, place_of(used_by), deliberate)
-            is_validation = use.scored and conduct.was_trained and not conduct.rereads_batch
-            if conduct.graph_bytes and (not use.training or is_validation) and not self._is_acting(use):
+            if use.training and behaviour.active and behaviour.was_trained and used_by and not behaviour.rereads_batch:
+                deliberate = behaviour.is_sampling or _says(_SAMPLING, use.site)
+                kinds = tuple(sorted(behaviour.active))
+                yield WrongMode(use.name, True, kinds, at, switched, place_of(used_by), deliberate)
+            is_validation = use.scored and behaviour.was_trained and not behaviour.rereads_batch
+            if behaviour.graph_bytes and (not use.training or is_validation) and not self._is_acting(use):
                 # Where the script has not asked for eval mode, only a loop over batches is plainly an evaluation.
                 repeated = use.calls > (len(use.steps) if use.training else 1)
-                yield UnusedGraph(use.name, at, repeated, conduct.graph_bytes)
+                yield UnusedGraph(use.name, at, repeated, behaviour.graph_bytes)
 
     def _may_yet_train(self, use: Use) -> bool:
         """Its backward may be still to come."""

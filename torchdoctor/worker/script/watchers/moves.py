@@ -62,7 +62,7 @@ class Moves(Watcher):
             with compat.functions_off():
                 if model is None or any(facts(parameter).device != HOST for parameter in model.parameters()):
                     return seen
-            built = sites.span_of(layers.birth(model).site)
+            built = sites.span_of(layers.construction_of(model).site)
             return replace(seen, holder=Holder("registered", layers.path_of(model), None, built))
         optimizer = self.loop.updates.stepping
         if optimizer and seen.operation.name.startswith(_UPDATES) and not forward:  # its state is older than the move

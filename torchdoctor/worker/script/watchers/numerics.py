@@ -9,12 +9,12 @@ import torch
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.numerics import NonFinite, NonFiniteInput
 from torchdoctor.worker import compat
-from torchdoctor.worker.loading.inputs import Inputs
-from torchdoctor.worker.observers import finiteness
-from torchdoctor.worker.observers.finiteness import Finiteness, Trouble, worst_in
+from torchdoctor.worker.analyses import finiteness
+from torchdoctor.worker.analyses.finiteness import Finiteness, NonFiniteSource, worst_in
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.values import is_readable
+from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call, Op, place_of, tensors_within
 from torchdoctor.worker.tracing.storages import facts
@@ -28,7 +28,7 @@ _CANNOT_OVERFLOW = {"log", "log2", "log10", "_log_softmax"}
 class Numerics(Watcher):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._tracing = Finiteness(loop.lineage)
+        self._tracing = Finiteness(loop.origins)
         self._in_data: NonFiniteInput | None = None
         self._bad_batch: NonFiniteInput | None = None  # the same, in this step
         self._found: NonFinite | NonFiniteInput | None = None
@@ -42,13 +42,13 @@ class Numerics(Watcher):
         if self._is_done or not self.loop.values_are_sound:
             return
         self._tracing.ran(op, outputs)
-        if outputs and outputs[0].dtype is torch.float16 and facts(outputs[0]).trouble and not self._aside:
+        if outputs and outputs[0].dtype is torch.float16 and facts(outputs[0]).non_finite and not self._aside:
             self._note_overflow(op, outputs[0])
 
     def _note_overflow(self, op: Op, output: torch.Tensor) -> None:
         """It counts even if a later operation absorbs it. A mask that overflows towards -inf still masks."""
-        trouble: Trouble = facts(output).trouble
-        is_born_here = trouble.origin is op.origin and trouble.kernel == op.info.name and not trouble.deliberate
+        source: NonFiniteSource = facts(output).non_finite
+        is_born_here = source.origin is op.origin and source.kernel == op.info.name and not source.deliberate
         is_forward = op.origin and (op.origin.in_forward or op.origin.direct) and not compat.in_backward()
         if is_born_here and is_forward and op.info.name not in _CANNOT_OVERFLOW:
             with unobserved():
@@ -63,14 +63,14 @@ class Numerics(Watcher):
         if self._is_done or not any(is_readable(tensor) and worst_in(tensor) for tensor in forward.tensors()):
             return
         for position, (name, tensor) in enumerate(Inputs.of(forward.model, forward.args, forward.kwargs).tensors()):
-            trouble = facts(tensor).trouble
-            is_computed = trouble and not trouble.is_data
+            source = facts(tensor).non_finite
+            is_computed = source and not source.is_data
             value = None if is_computed else worst_in(tensor)
             if value == "NaN" or (value and position == 0):  # a mask may hold infinities
                 with unobserved():
                     count = int((~tensor.isfinite()).sum())
                 handed = sites.span_of(forward.use.site)
-                seen = NonFiniteInput(name, count, tensor.numel(), _made_at(trouble) or handed, value, handed)
+                seen = NonFiniteInput(name, count, tensor.numel(), _made_at(source) or handed, value, handed)
                 self._bad_batch = replace(seen, step=self._step)
                 self._in_data = self._in_data or (self._bad_batch if value == "NaN" else None)
                 return
@@ -78,7 +78,7 @@ class Numerics(Watcher):
     def forward_done(self, forward: Forward, output: Any) -> None:
         self._awaits_backward = True
         if not (self._is_done or self._unconfirmed or self._bad_batch):
-            results = (tensor for tensor in tensors_within(output) if facts(tensor).trouble)
+            results = (tensor for tensor in tensors_within(output) if facts(tensor).non_finite)
             traced = (self._traced(tensor, f"the output of `{forward.use.name}`") for tensor in results)
             self._unconfirmed = next((seen for seen in traced if seen and seen.value == "NaN"), None)
             if self._unconfirmed and not forward.use.training:  # no later step can make up for it
@@ -88,7 +88,7 @@ class Numerics(Watcher):
         """A script that tests its loss may stop before backward."""
         if call.name in _TESTS and self._awaits_backward and not (self._found or self._unconfirmed or self._is_done):
             loss = call.tensors()[0]
-            if loss.requires_grad and loss.numel() == 1 and facts(loss).trouble:
+            if loss.requires_grad and loss.numel() == 1 and facts(loss).non_finite:
                 self._unconfirmed = self._cause(loss, "the loss", call.origin.site)
 
     def backward_starting(self, backward: Backward) -> None:
@@ -102,8 +102,8 @@ class Numerics(Watcher):
                 self._losses[1:] = [abs(float(loss)) / (self.loop.loss_scale or 1)]
 
     def _is_scaling_overflow(self, loss: torch.Tensor) -> bool:
-        trouble = facts(loss).trouble
-        return bool(self.loop.loss_scale and trouble and trouble.kernel == "mul" and not trouble.origin.direct)
+        source = facts(loss).non_finite
+        return bool(self.loop.loss_scale and source and source.kernel == "mul" and not source.origin.direct)
 
     def backward_done(self, backward: Backward) -> None:
         if not self._found and not self.loop.loss_scale:
@@ -127,7 +127,7 @@ class Numerics(Watcher):
     def skipped(self, update: Update, scale: float) -> None:
         """An overflow that a smaller scale cures is routine. One that float16 had no part in never ends."""
         spoilt = self._spoilt([p for p in update.parameters if p.grad is not None], gradients=True)
-        if spoilt and not self._found and (scale <= 1 or _is_undefined(facts(spoilt[0]).trouble)):
+        if spoilt and not self._found and (scale <= 1 or _is_undefined(facts(spoilt[0]).non_finite)):
             self._found = self._cause(
                 spoilt[0], f"the gradient of {spoilt[1]}, so the GradScaler skips the step", update.site
             )
@@ -146,18 +146,18 @@ class Numerics(Watcher):
     def _spoilt(self, parameters: list[torch.Tensor], gradients: bool) -> tuple[torch.Tensor, str] | None:
         for parameter in parameters:
             tensor = parameter.grad if gradients else parameter
-            trouble = facts(tensor).trouble
-            if trouble and not (trouble.deliberate and trouble.value == "Inf") and worst_in(tensor):
+            source = facts(tensor).non_finite
+            if source and not (source.deliberate and source.value == "Inf") and worst_in(tensor):
                 return tensor, f"`{self.loop.models.weights([parameter])[0].name}`"
         return None
 
     def _cause(self, tensor: torch.Tensor, reached: str, site: sites.Site | None) -> NonFinite | NonFiniteInput | None:
-        trouble: Trouble | None = facts(tensor).trouble
+        source: NonFiniteSource | None = facts(tensor).non_finite
         if self._bad_batch:
             return replace(self._bad_batch, reached=reached)
-        if trouble and trouble.is_data and trouble.value == "NaN":  # in the targets
-            first = place_of(trouble.path[0]) if trouble.path else sites.span_of(site)
-            return NonFiniteInput("", 0, 0, _made_at(trouble) or first, "NaN", first, self._step, reached)
+        if source and source.is_data and source.value == "NaN":  # in the targets
+            first = place_of(source.path[0]) if source.path else sites.span_of(site)
+            return NonFiniteInput("", 0, 0, _made_at(source) or first, "NaN", first, self._step, reached)
         return self._traced(tensor, reached, even_if_deliberate=True)
 
     def _traced(self, tensor: torch.Tensor, reached: str, even_if_deliberate: bool = False) -> NonFinite | None:
@@ -179,11 +179,11 @@ class Numerics(Watcher):
             yield self._in_data
 
 
-def _made_at(trouble: Trouble | None) -> Span | None:
+def _made_at(source: NonFiniteSource | None) -> Span | None:
     """The script's own line that planted it, or that brought it in from NumPy."""
-    origin = trouble.origin if trouble else None
+    origin = source.origin if source else None
     return place_of(origin) if origin and (origin.direct or origin.name == "lift_fresh") else None
 
 
-def _is_undefined(trouble: Trouble) -> bool:
-    return trouble.dtype != "f16" and trouble.kernel in ("div", "pow", "sqrt", "rsqrt", "reciprocal", "log")
+def _is_undefined(source: NonFiniteSource) -> bool:
+    return source.dtype != "f16" and source.kernel in ("div", "pow", "sqrt", "rsqrt", "reciprocal", "log")

@@ -15,7 +15,7 @@ from torchdoctor.worker.script.loop import Backward, Loop, Watcher
 from torchdoctor.worker.script.models import owner_of, weight_of
 from torchdoctor.worker.script.updates import Update, parameters_of
 from torchdoctor.worker.script.values import checksum, has_gradient, is_readable
-from torchdoctor.worker.script.watchers.reach import Reach, why_fixed
+from torchdoctor.worker.script.watchers.gradients import Gradients, why_fixed
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin
 from torchdoctor.worker.tracing.storages import facts
@@ -57,7 +57,7 @@ class _Orphan:
 
 
 class Optimizers(Watcher):
-    def __init__(self, loop: Loop, reach: Reach) -> None:
+    def __init__(self, loop: Loop, reach: Gradients) -> None:
         super().__init__(loop)
         self._reach = reach
         self._records: dict[int, _Record] = {}  # by first parameter, so one that is rebuilt every step has one
@@ -163,7 +163,7 @@ class Optimizers(Watcher):
             built_later = bool(record and facts(leaf).number > record.newest and self._holds_others(record))
             if key in homes:
                 weight, excuse = weight_of(*homes[key]), None if built_later else why_fixed(*homes[key], updater)
-                if layers.birth(owner_of(*homes[key])).in_forward:
+                if layers.construction_of(owner_of(*homes[key])).in_forward:
                     continue
             else:
                 weight, excuse = models.weights([leaf])[0], None

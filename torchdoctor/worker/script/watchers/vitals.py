@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.common import Observation
-from torchdoctor.records.loop import Course, Step
+from torchdoctor.records.loop import RunSummary, Step
 from torchdoctor.records.memory import Parameters
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import machine
@@ -86,10 +86,10 @@ class Vitals(Watcher):
             self._parameters = Parameters(count, sum(weight.numel() * weight.element_size() for weight in weights))
         yield from filter(None, [self._parameters])
 
-    def course(self, ending: Literal["finished", "limit", "stopped"]) -> Course:
+    def summary(self, ending: Literal["finished", "limit", "stopped"]) -> RunSummary:
         loop = self.loop
         checks = (use for use in loop.uses.all() if (use.scored or not use.training) and not use.trains)
-        return Course(
+        return RunSummary(
             ending,
             epochs=len(self._epoch_values) or self._loaders.epochs,
             validations=len({step for use in checks for step in use.steps}),

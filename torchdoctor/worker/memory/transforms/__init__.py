@@ -1,0 +1,1 @@
+"""The changes that `memplan` makes in a model."""

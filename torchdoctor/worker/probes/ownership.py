@@ -1,0 +1,94 @@
+"""What forward uses that the model does not own, and so no optimizer trains and no `.to()` moves."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchdoctor.records.common import Layer
+from torchdoctor.records.device import Unregistered
+from torchdoctor.records.gradient import BuiltInForward
+from torchdoctor.worker import compat
+from torchdoctor.worker.analyses.graphs import graph_of
+from torchdoctor.worker.tracing import holdings, layers, sites
+from torchdoctor.worker.tracing.events import Call, Op
+from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.tracer import Observer, tracer
+
+_SEEN = "_torchdoctor_ran"  # on the module, as a new one often takes the `id` of the last
+
+
+class Ownership(Observer):
+    def __init__(self) -> None:
+        self._read: set[int] = set()  # storages that need a gradient
+        self._ran: set[int] = set()
+        self._constructions: Counter[sites.Site | None] = Counter()
+        self._parameters = WeakIdKeyDictionary()
+        self._wraps: Counter[sites.Site | None] = Counter()
+        self._newborn: dict[sites.Site | None, BuiltInForward] = {}
+
+    def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
+        if tracer.running.modules:
+            self._read.update(facts(tensor).number for _, tensor in op.inputs if tensor.requires_grad)
+
+    def calling(self, call: Call) -> None:
+        """`nn.Parameter(...)` in forward reaches no mode: it shows as a new parameter over memory made there."""
+        for tensor in call.tensors() if call.outermost and call.origin.in_forward else ():
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad and tensor not in self._parameters:
+                self._parameters[tensor], made = None, facts(tensor).made
+                if made and made.in_forward and made.direct and made.site and made.site.code.co_name != "__init__":
+                    self._wraps[made.site] += 1
+
+    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        built = layers.construction_of(module)
+        if not built.in_forward:
+            self._ran.add(id(module))
+        elif built.site and any(p.requires_grad for p in module.parameters()) and not vars(module).get(_SEEN):
+            outer = tracer.running.modules[-1:]
+            if not (outer and layers.construction_of(outer[0]).in_forward):
+                vars(module)[_SEEN] = True
+                self._constructions[built.site] += 1
+                self._newborn[built.site] = BuiltInForward(layers.describe(module), every_call=False)
+
+    def built_in_forward(self, calls: int) -> Iterator[BuiltInForward]:
+        for site, seen in self._newborn.items():
+            yield BuiltInForward(seen.layer, every_call=self._constructions[site] >= calls > 1)
+        for site, count in self._wraps.items():
+            if count >= calls > 1:
+                yield BuiltInForward(Layer("Parameter", "", sites.span_of(site), builtin=True), every_call=True)
+
+    def unregistered(self, model: nn.Module) -> Iterator[Unregistered]:
+        owned = set(map(id, model.parameters()))
+        strays: list[Unregistered] = []
+        with compat.functions_off():
+            for holding in holdings.holdings(model):
+                if isinstance(holding.value, nn.Module):
+                    strays += self._stray_module(holding, owned)
+                elif facts(holding.value).number in self._read:
+                    strays += _stray_tensor(holding, owned)
+        # Like layers in one list give equal observations, of which only one would be sent.
+        for stray, count in Counter(strays).items():
+            yield replace(stray, trainable=stray.trainable * count)
+
+    def _stray_module(self, holding: holdings.Holding, owned: set[int]) -> Iterator[Unregistered]:
+        module = holding.value
+        used = [p for p in module.parameters() if id(p) not in owned and facts(p).number in self._read]
+        has_mode = any(
+            isinstance(m, compat.Dropout | compat.BatchNorm) and id(m) in self._ran for m in module.modules()
+        )
+        if (used or (has_mode and module.training)) and not layers.construction_of(module).in_forward:
+            yield Unregistered(holding.holder("module"), sum(p.numel() for p in used), has_mode)
+
+
+def _stray_tensor(holding: holdings.Holding, owned: set[int]) -> Iterator[Unregistered]:
+    tensor, origin = holding.value, facts(holding.value).origin
+    if (origin and origin.in_forward) or not tensor.requires_grad:
+        return
+    leaves = [tensor] if tensor.is_leaf else [n.variable for n in graph_of([tensor], set()) if hasattr(n, "variable")]
+    if strays := [leaf for leaf in leaves if id(leaf) not in owned]:
+        made_by = origin.describe().name if origin and not tensor.is_leaf else None
+        yield Unregistered(holding.holder(holding.tensor_kind), sum(leaf.numel() for leaf in strays), made_by=made_by)

@@ -1,0 +1,86 @@
+"""Let a model that would download its weights be built with random ones: no probe depends on what they are."""
+
+import importlib
+import os
+import re
+import tempfile
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.progress import Remark
+from torchdoctor.worker import channel
+from torchdoctor.worker.patches import when_imported
+
+_REMARK = Remark("pretrained weights were not downloaded: random ones stand in for them")
+
+
+def install() -> None:
+    real_load, skipped = nn.Module.load_state_dict, []
+
+    def download_nothing(url: str, destination: str, *args: Any, **kwargs: Any) -> None:
+        channel.send(_REMARK)
+        skipped.append(url)
+        torch.save({}, destination)  # into the worker's scratch folder
+
+    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if skipped and not state_dict:
+            return real_load(module, state_dict, strict=False)
+        return real_load(module, state_dict, *args, **kwargs)
+
+    torch.hub.download_url_to_file, nn.Module.load_state_dict = download_nothing, load_state_dict
+    when_imported("timm.models._builder", _patch_timm)
+    when_imported("transformers.configuration_utils", _patch_configs)
+    when_imported("transformers.modeling_utils", _patch_models)
+
+
+def _patch_timm(builder: Any) -> None:
+    builder.load_pretrained = lambda *args, **kwargs: channel.send(_REMARK)
+
+
+def _patch_configs(module: Any) -> None:
+    read = module.PretrainedConfig.get_config_dict.__func__
+
+    def get_config_dict(kind: type, name: Any, **kwargs: Any) -> Any:
+        try:
+            return read(kind, name, **kwargs)
+        except OSError:
+            if os.path.exists(name) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)):
+                raise
+        if (config := _documented_config(str(name))) is None:
+            raise OSError(f"the architecture of `{name}` is not on this machine: run `hf download {name} config.json`")
+        channel.send(Remark(f"`{name}` was not downloaded: the defaults of `{type(config).__name__}` stand in for it"))
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            return read(kind, folder, **kwargs)
+
+    module.PretrainedConfig.get_config_dict = classmethod(get_config_dict)
+
+
+def _documented_config(name: str) -> Any:
+    """A config class's docstring names the checkpoint whose architecture its defaults describe."""
+    checkpoint, classes = name.rpartition("/")[2], importlib.import_module("transformers").CONFIG_MAPPING
+    for kind in (classes[key] for key in classes.keys() if checkpoint.startswith(key)):  # noqa: SIM118
+        if re.search(rf"[\[/]{re.escape(checkpoint)}\]", kind.__doc__ or ""):
+            return kind()
+    return None
+
+
+def _patch_models(module: Any) -> None:
+    load = module.PreTrainedModel.from_pretrained.__func__
+
+    def from_pretrained(kind: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return load(kind, name, *args, **kwargs)
+        except OSError:
+            if kwargs.get("quantization_config"):  # its layers would be of another kind
+                raise
+        chosen = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype", "attn_implementation") if key in kwargs}
+        config = kwargs.pop("config", None)
+        if not isinstance(config, kind.config_class):
+            config, _ = kind.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
+        channel.send(_REMARK)
+        return kind._from_config(config, **{key: value for key, value in chosen.items() if value != "auto"}).eval()
+
+    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)

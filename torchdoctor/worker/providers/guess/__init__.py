@@ -1,0 +1,1 @@
+"""Guess what nothing states. Names may help here, and nowhere else."""

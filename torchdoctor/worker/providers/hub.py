@@ -1,0 +1,56 @@
+"""A transformers model from its configuration alone, and the inputs that training would give it."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdoctor.records.allocations import Assumption
+from torchdoctor.worker.memory.transforms.checkpointing import CannotApply
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.tracing import layers, sites
+
+LONGEST_DEFAULT = 2048
+_AUTOMATIC = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
+
+
+def build(file: str, overrides: dict[str, Any]) -> tuple[nn.Module, Assumption]:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(file, trust_remote_code=False, local_files_only=True, **overrides)
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else getattr(torch, config.dtype or "float32")
+    kind = _class_for(config)
+    sites.adopt(inspect.getfile(kind))
+    model = kind._from_config(config, dtype=dtype)
+    layers.name_layers(model)
+    return model, Assumption(f"`{kind.__name__}` with every weight trainable, built in the config's {dtype}")
+
+
+def inputs_for(model: Any) -> Inputs:
+    return Inputs.of(model, (), _inputs(model, model.config))
+
+
+def _class_for(config: Any) -> Any:
+    import transformers
+
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    usual = (getattr(transformers, name)._model_mapping.get(type(config), None) for name in _AUTOMATIC)
+    return next(filter(None, named), None) or next(filter(None, usual))
+
+
+def _inputs(model: Any, config: Any) -> dict[str, torch.Tensor]:
+    name, accepted = type(model).__name__, inspect.signature(model.forward).parameters
+    if model.main_input_name == "input_ids":
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 512
+        usable = positions - 2 * (positions % 8 == 2)  # RoBERTa's first two positions are padding
+        ids = torch.randint(5, 10, (1, min(usable, LONGEST_DEFAULT)))
+        inputs = {"input_ids": ids}
+        if "labels" in accepted and not name.endswith(("Classification", "Choice", "PreTraining", "Answering")):
+            return {**inputs, "labels": ids}
+        return {**inputs, "decoder_input_ids": ids} if "decoder_input_ids" in accepted else inputs
+    if model.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        sides = (side, side) if isinstance(side, int) else tuple(side)
+        return {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *sides, dtype=model.dtype)}
+    raise CannotApply(f"`{name}` takes `{model.main_input_name}`: give its inputs with --input")

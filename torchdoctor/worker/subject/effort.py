@@ -1,0 +1,86 @@
+"""How much arithmetic a forward pass is, counted and not timed, so that every machine makes the same choices."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchdoctor.records.job import Recipe
+from torchdoctor.records.progress import Remark
+from torchdoctor.records.units import MIB
+from torchdoctor.worker import channel
+from torchdoctor.worker.analyses.trial import thrifty
+from torchdoctor.worker.subject import axes
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.subject import Subject, for_probes, weight_bytes, working_limit
+from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.tracer import Observer, tracer
+
+# About where five real steps cost more than the imports that tensors without data need.
+HEAVY_PRODUCTS, HEAVY_BYTES = 10**9, 64 * MIB
+MAX_PRODUCTS = 10**11  # the probes make some 35 passes, which past this would take minutes
+SLOW_PRODUCTS, SMALL_SIDES = 10**10, (64, 128, 256)  # five halvings of 64 still leave more than one place
+MAX_OPERATORS, SHORT_SEQUENCE = 5000, 32  # each operator costs our own time, however small it is
+
+
+class _Effort(Observer):
+    def __init__(self) -> None:
+        self.products = self.bytes = self.operators = 0
+
+    def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
+        self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in outputs[:1])
+        self.operators += 1
+        factor: Any = op.inputs[-1][1] if op.inputs else None
+        if op.info.name in ("mm", "addmm", "bmm", "baddbmm"):
+            self.products += outputs[0].numel() * factor.shape[-2]
+        elif op.info.name == "convolution":
+            self.products += outputs[0].numel() * op.args[1].shape[1:].numel()
+        elif op.info.name == "mkldnn_rnn_layer":  # which a simulated GPU takes one time step at a time
+            self.operators += 10 * len(op.args[0])
+
+
+def assess(subject: Subject) -> Recipe:
+    """The subject's recipe, knowing whether it is heavy, and whether it can be probed with values at all."""
+    effort = _effort_of(subject, subject.inputs)
+    for recipe, cut in _smaller(subject, effort):
+        if lighter := _try(subject, recipe, effort):
+            channel.send(Remark(f"{cut} for the probes, and sized as they were given"))
+            effort = lighter
+            break
+    size = effort.bytes + weight_bytes(subject.model)
+    fits = subject.recipe.fits and effort.products <= MAX_PRODUCTS and effort.bytes <= working_limit()
+    return replace(subject.recipe, fits=fits, heavy=effort.products > HEAVY_PRODUCTS or size > HEAVY_BYTES)
+
+
+def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
+    with thrifty(), tracer.watching(_Effort()) as effort:
+        subject.forward(inputs)
+    return effort
+
+
+def _smaller(subject: Subject, effort: _Effort) -> Iterator[tuple[Recipe, str]]:
+    """Smaller inputs that are worth trying, and how each is told to the user."""
+    length = axes.length_of(subject.inputs, subject.inputs.batch_axis or 0) or 0
+    if effort.operators > MAX_OPERATORS and length > SHORT_SEQUENCE:
+        yield replace(subject.recipe, length=SHORT_SEQUENCE), f"sequences were cut to {SHORT_SEQUENCE} steps"
+    is_slow = effort.products > SLOW_PRODUCTS or effort.bytes > working_limit()
+    if is_slow and subject.recipe.fits and (given := axes.sides_of(subject.inputs)):
+        for most in SMALL_SIDES:
+            if (sides := tuple(min(side, most) for side in given)) != given:
+                yield replace(subject.recipe, sides=sides), f"images were cut to {'×'.join(map(str, sides))}"
+
+
+def _try(subject: Subject, recipe: Recipe, effort: _Effort) -> _Effort | None:
+    """Give the subject this recipe's inputs, if it takes them and that halves its work."""
+    inputs = for_probes(subject.inputs, recipe)
+    subject.rebuild()  # it may have kept something of the size that it last saw
+    try:
+        lighter = _effort_of(subject, inputs)
+    except Exception as error:
+        channel.debug(error)
+        return None
+    if 2 * lighter.operators > effort.operators and 2 * lighter.products >= effort.products:
+        return None
+    subject.inputs, subject.recipe = inputs, recipe
+    return lighter
