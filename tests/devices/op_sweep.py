@@ -17,7 +17,7 @@ from device_driver import observe
 from torch.testing._internal.common_methods_invocations import op_db
 
 from torchdoctor.worker.devices import limits
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 
 OTHER_DTYPES = (torch.float16, torch.bfloat16, torch.int64)
 

@@ -3,6 +3,7 @@
 One that a version lacks fails in this file when it is used, so that the probe which needs it is skipped by name.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -17,6 +18,8 @@ import torch
 import torch.utils._device
 import torch.utils._python_dispatch
 import torch.utils._pytree
+
+from torchdoctor.worker import patches
 
 _C, _Tensor = torch._C, torch.Tensor
 
@@ -96,7 +99,7 @@ def _overridable(real: Any) -> Any:
 
 # In 2.9 no mode sees this function. It is replaced before any of our modules takes a reference to it.
 if "has_torch_function" not in torch.autograd.backward.__code__.co_names:
-    torch.autograd.backward = _overridable(torch.autograd.backward)
+    patches.replace(torch.autograd, backward=_overridable(torch.autograd.backward))
 
 
 def has_forward(module_class: type) -> bool:
@@ -228,13 +231,12 @@ def join_fake_group(ranks: int) -> None:
 
     if not _C._dispatch_has_kernel_for_dispatch_key("c10d::_reduce_scatter_base_", "Meta"):
         importlib.import_module("torch.distributed._tools.fake_collectives")  # where 2.9 keeps those kernels
-    propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
-    def unseen(*args: Any) -> Any:  # DTensor finds shapes by running each operator on fake tensors of the full size
-        with functions_off(), modes_removed():
-            return propagate(*args)
+    @patches.around(ShardingPropagator, "_propagate_tensor_meta_non_cached")
+    def unseen(real: Any, *args: Any) -> Any:
+        with functions_off(), modes_removed():  # DTensor finds shapes by running operators on full-size fake tensors
+            return real(*args)
 
-    ShardingPropagator._propagate_tensor_meta_non_cached = unseen
     torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
 
 
@@ -303,27 +305,25 @@ def modes_removed() -> Iterator[None]:
             _C._push_on_torch_dispatch_stack(mode)
 
 
-def wrap_saved_tensor_hooks(wrap: Callable[[Any], Any]) -> None:
-    push = _C._autograd._push_saved_tensors_default_hooks
-    _C._autograd._push_saved_tensors_default_hooks = lambda pack, unpack: push(wrap(pack), wrap(unpack))
+around_saved_tensor_hooks = patches.around(_C._autograd, "_push_saved_tensors_default_hooks")
+around_foreach_grouping = patches.around(_C, "_group_tensors_by_device_and_dtype")
+around_initial_gradients = patches.around(torch.autograd, "_make_grads")
 
 
-def replace_foreach_grouping(make: Callable[[Any], Any]) -> None:
-    _C._group_tensors_by_device_and_dtype = make(_C._group_tensors_by_device_and_dtype)
-
-
-def replace_initial_gradients(make: Callable[[Any], Any]) -> None:
-    torch.autograd._make_grads = make(torch.autograd._make_grads)
+def pytree_node(value: Any) -> Any:
+    """How torch takes this container apart and puts it together, if it knows the type. Libraries add their own."""
+    is_named = issubclass(type(value), tuple) and hasattr(value, "_fields")
+    return torch.utils._pytree.SUPPORTED_NODES.get(collections.namedtuple if is_named else type(value))
 
 
 def has_python_kernel(qualified: str, key: str) -> bool:
     return f"{qualified.replace('::', '/')}/{key}" in torch.library._impls
 
 
-def replace_library_cast(make: Callable[[Any], Any]) -> None:
+def replace_library_cast(cast: Callable[..., Any]) -> None:
     """The function with which `torch.library.register_autocast` casts an operator's arguments."""
     for module in torch.library, torch._library.custom_ops:
-        module._cast = make(module._cast)
+        patches.replace(module, _cast=cast)
 
 
 def untyped(storage: Any) -> Any:
@@ -337,13 +337,14 @@ def raw_function_apply() -> Any:
 
 def refuse_cudnn() -> None:
     """Makes `flatten_parameters`, which would call into cuDNN, do nothing."""
-    torch.backends.cudnn.m.is_acceptable = torch.backends.cudnn.is_acceptable = lambda tensor: False
+    for module in torch.backends.cudnn.m, torch.backends.cudnn:
+        patches.replace(module, is_acceptable=lambda tensor: False)
 
 
 def replace_compiled_forward(forward: Any) -> None:
     from torch._dynamo import OptimizedModule
 
-    OptimizedModule._initialize, OptimizedModule.forward = lambda wrapper: None, forward
+    patches.replace(OptimizedModule, _initialize=lambda wrapper: None, forward=forward)
 
 
 def original_of(compiled: torch.nn.Module) -> torch.nn.Module:
@@ -376,7 +377,7 @@ def keep_dynamo_out() -> None:
         for name, method in list(vars(owner).items()):
             wrapper = getattr(getattr(method, "__code__", None), "co_name", None)
             if wrapper == "_use_grad":
-                setattr(owner, name, plain_step(method.__wrapped__))
+                patches.replace(owner, **{name: plain_step(method.__wrapped__)})
             elif wrapper == "inner":
                 with contextlib.suppress(AttributeError):
-                    setattr(method.__wrapped__, "__dynamo_disable", method.__wrapped__)
+                    patches.replace(method.__wrapped__, __dynamo_disable=method.__wrapped__)

@@ -1,16 +1,45 @@
-"""Patch a library if the user's code imports it, without importing it ourselves."""
+"""Every monkey-patch is installed and undone here. A patch lasts as long as its process, unless a `with` holds it."""
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
 from collections.abc import Callable
 from typing import Any
 
+_ABSENT = object()
 _patches: dict[str, Callable[[Any], None]] = {}
 
 
+class replace:
+    """Set attributes of a module or a class."""
+
+    def __init__(self, owner: Any, /, **attributes: Any) -> None:
+        self._owner, self._before = owner, {name: vars(owner).get(name, _ABSENT) for name in attributes}
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        for name, value in self._before.items():
+            delattr(self._owner, name) if value is _ABSENT else setattr(self._owner, name, value)
+
+
+def around(owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorate a function that takes the place of each of these, and is given the real one before its arguments."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        def wrapped(real: Any) -> Any:
+            return functools.wraps(real, updated=())(lambda *args, **kwargs: wrapper(real, *args, **kwargs))
+
+        replace(owner, **{name: wrapped(getattr(owner, name)) for name in names})
+
+    return install
+
+
 def when_imported(name: str, patch: Callable[[Any], None]) -> None:
-    """Now, if it has been imported already. Only the first patch for a module counts."""
+    """Patch a library without importing it: now, if the user's code has. Only the first patch for a module counts."""
     if not _patches:
         sys.meta_path.insert(0, _PatchOnImport())
     if name not in _patches:

@@ -10,7 +10,8 @@ from torch import nn
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses import independence
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Call, Op, Origin
 from torchdoctor.worker.tracing.storages import Facts, facts
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
 

@@ -10,7 +10,8 @@ from torch import nn
 from torchdoctor.records.gradient import CutKind
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import layers
-from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_in, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_in, tensors_within
+from torchdoctor.worker.tracing.events import Call, Op, Origin
 from torchdoctor.worker.tracing.sites import Site
 from torchdoctor.worker.tracing.storages import facts, ledger, operand
 from torchdoctor.worker.tracing.tracer import BACKWARDS, Observer, tracer

@@ -8,7 +8,7 @@ from torch import nn
 from torchdoctor.worker.providers.file.session import reseed
 from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.tracing.events import tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.tracer import unobserved
 
 TOLERANCE = 1e-4  # of the largest value: expert routing and threading move the last digits

@@ -14,7 +14,8 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.blame.requirements import Requirement, requirements_of
 from torchdoctor.worker.providers.file.session import reseed
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.tracing.events import Call, Origin, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import Call, Origin
 from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import Observer, failed_calls, tracer, unobserved
 from torchdoctor.worker.weightless.kernel import weightless

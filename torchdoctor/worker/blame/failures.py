@@ -20,7 +20,7 @@ from torchdoctor.worker.devices import limits
 from torchdoctor.worker.guards.network import NetworkBlocked
 from torchdoctor.worker.providers.file.siblings import Skipped
 from torchdoctor.worker.tracing import layers, sites
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.storages import facts, operand
 from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
 

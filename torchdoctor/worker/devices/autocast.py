@@ -6,15 +6,14 @@ They cast only tensors that claim their device, so each is shown data-free stand
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, device_of, machine
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import map_tensors, tensors_in
 
 
 class _Plan(NamedTuple):
@@ -62,9 +61,9 @@ _cast_weights: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] 
 
 def install() -> None:
     """Most models never use autocast, so its hundred kernels are replaced on first use."""
-    enable, clear = torch.set_autocast_enabled, torch.clear_autocast_cache
 
-    def set_enabled(*args: Any) -> None:
+    @patches.around(torch, "set_autocast_enabled")
+    def set_enabled(enable: Any, *args: Any) -> None:
         kind, enabled = args if len(args) == 2 else ("cuda", *args)
         if enabled and kind in (machine.kind, HOST):
             _replace_kernels(kind, len(sys.modules))
@@ -72,12 +71,12 @@ def install() -> None:
                 compat.include_key(_key(kind), True)  # a real device's tensors would bring the key themselves
         enable(*args)
 
-    def clear_cache() -> None:
+    @patches.around(torch, "clear_autocast_cache")
+    def clear_cache(clear: Any) -> None:
         _cast_weights.clear()
         clear()
 
-    torch.set_autocast_enabled, torch.clear_autocast_cache = set_enabled, clear_cache
-    compat.replace_library_cast(lambda real: _cast_for_library)
+    compat.replace_library_cast(_cast_for_library)
 
 
 def _cast_for_library(args: Any, device_type: str, dtype: torch.dtype) -> Any:
@@ -86,17 +85,15 @@ def _cast_for_library(args: Any, device_type: str, dtype: torch.dtype) -> Any:
         return tensor.to(dtype) if eligible and device_of(tensor).startswith(device_type) else tensor
 
     with compat.functions_off():
-        return _each_tensor(args, cast)
+        return map_tensors(args, cast)
 
 
 def retarget() -> None:
     """`autocast("cuda")` means the accelerator that is being probed."""
-    init = torch.amp.autocast.__init__
 
-    def init_retargeted(self: Any, device_type: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(torch.amp.autocast, "__init__")
+    def init_retargeted(init: Any, self: Any, device_type: Any, *args: Any, **kwargs: Any) -> None:
         init(self, machine.kind if device_type in ACCELERATORS else device_type, *args, **kwargs)
-
-    torch.amp.autocast.__init__ = init_retargeted
 
 
 def _key(kind: str) -> Any:
@@ -157,8 +154,8 @@ class _Kernel(_HostKernel):
                 remedy = "use `binary_cross_entropy_with_logits` on the raw scores"
                 violations.refuse("unsupported", plan.refusal, remedy)
             dtypes = iter(plan.dtypes)
-            args = _each_tensor(args, lambda tensor: _cast(tensor, next(dtypes)))
-            values = _each_tensor(kwargs.values(), lambda tensor: _cast(tensor, next(dtypes)))
+            args = map_tensors(args, lambda tensor: _cast(tensor, next(dtypes)))
+            values = map_tensors([*kwargs.values()], lambda tensor: _cast(tensor, next(dtypes)))
             result = self._operator(*args, **dict(zip(kwargs, values, strict=True)))
             return result.to(plan.result) if plan.result and result.is_floating_point() else result
 
@@ -182,13 +179,6 @@ class _Kernel(_HostKernel):
         # "Compute in this dtype" is the same as casting the input to it.
         computed_in = [value for value in listening.passed_on if isinstance(value, torch.dtype) and not dtype_given][:1]
         return _Plan([*computed_in, *dtypes[len(computed_in) :]], result=result)
-
-
-def _each_tensor(values: Iterable[Any], change: Callable[[torch.Tensor], torch.Tensor]) -> tuple[Any, ...]:
-    return tuple(
-        change(v) if isinstance(v, torch.Tensor) else list(_each_tensor(v, change)) if isinstance(v, list) else v
-        for v in values
-    )
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

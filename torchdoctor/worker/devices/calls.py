@@ -10,7 +10,8 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.devices import half_precision, legacy, moves, recurrent, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, is_accelerator, machine, place
 from torchdoctor.worker.devices.moves import move
-from torchdoctor.worker.tracing.events import Call, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import tracer
 

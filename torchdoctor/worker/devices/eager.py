@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.progress import Remark
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.tracing import sites
 
@@ -54,8 +54,8 @@ def _replace_compile() -> None:
         compat.replace_compiled_forward(_PassOn())
         return real(model, backend="eager")
 
-    torch.compile = compile_nothing
-    nn.Module.compile = lambda self, *args, **kwargs: _say("`torch.compile`", self)
+    patches.replace(torch, compile=compile_nothing)
+    patches.replace(nn.Module, compile=lambda self, *args, **kwargs: _say("`torch.compile`", self))
 
 
 _Scripted = torch.jit.ScriptModule
@@ -78,10 +78,10 @@ class _EagerBase(nn.Module, metaclass=_PassesForScripted):
 
 
 def _replace_torchscript() -> None:
-    real_save, real_load = torch.jit.save, torch.jit.load
-    torch.jit.ScriptModule = _EagerBase
+    patches.replace(torch.jit, ScriptModule=_EagerBase)
 
-    def unchanged(subject: Any = None, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(torch.jit, "script", "trace", "trace_module", "freeze", "optimize_for_inference")
+    def unchanged(_: Any, subject: Any = None, *args: Any, **kwargs: Any) -> Any:
         subject = (
             subject if subject is not None else next(kwargs[key] for key in ("obj", "func", "mod") if key in kwargs)
         )
@@ -90,23 +90,21 @@ def _replace_torchscript() -> None:
             vars(subject)["save"] = functools.partial(_save, subject)
         return subject
 
-    def save(module: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(torch.jit, "save")
+    def save(real_save: Any, module: Any, file: Any, *args: Any, **kwargs: Any) -> None:
         real_save(module, file, *args, **kwargs) if isinstance(module, torch.jit.ScriptModule) else _save(module, file)
 
-    def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(torch.jit, "load")
+    def load(real_load: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _key(file) in _saved:
             module = copy.deepcopy(_saved[_key(file)])
         elif machine.kind != HOST and not machine.simulated:
             return real_load(file, map_location, *args, **kwargs)
         else:
             module = real_load(file, HOST, *args, **kwargs)
-            if machine.simulated and sites.is_users(sys._getframe(1).f_code.co_filename):
+            if machine.simulated and sites.is_users(sys._getframe(2).f_code.co_filename):
                 channel.send(Remark("devices were not checked inside the TorchScript module that was loaded"))
         return module if map_location is None else module.to(map_location)
-
-    for name in "script", "trace", "trace_module", "freeze", "optimize_for_inference":
-        setattr(torch.jit, name, functools.wraps(getattr(torch.jit, name))(functools.partial(unchanged)))
-    torch.jit.save, torch.jit.load = save, load
 
 
 def _save(module: Any, file: Any, *args: Any, **kwargs: Any) -> None:

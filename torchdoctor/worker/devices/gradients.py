@@ -4,53 +4,42 @@ from typing import Any
 
 import torch
 
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.devices import recurrent, violations
 from torchdoctor.worker.devices.machine import ADRIFT, device_of
 from torchdoctor.worker.devices.moves import move
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.storages import facts
 
 
 def install() -> None:
-    compat.replace_foreach_grouping(_grouping_by_tag)
-    compat.replace_initial_gradients(_on_their_outputs_devices)
+    compat.around_foreach_grouping(_grouping_by_tag)
+    compat.around_initial_gradients(_on_their_outputs_devices)
     _check_custom_backwards()
 
 
-def _on_their_outputs_devices(real: Any) -> Any:
+def _on_their_outputs_devices(real: Any, outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """`validate_outputs`, in `torch/csrc/autograd/engine.cpp`, moves a scalar and rejects any other gradient."""
-
-    def make(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        made = list(real(outputs, gradients, *args, **kwargs))
-        with compat.functions_off():
-            for position, (output, gradient) in enumerate(zip(outputs, made, strict=False)):
-                if (
-                    isinstance(output, torch.Tensor)
-                    and gradient is not None
-                    and device_of(gradient) != device_of(output)
-                ):
-                    if gradient.dim():
-                        violations.mismatch([("output", output), ("gradient", gradient)], ("gradient", gradient))
-                    made[position] = move(gradient, device_of(output))
-        return tuple(made)
-
-    return make
+    made = list(real(outputs, gradients, *args, **kwargs))
+    with compat.functions_off():
+        for position, (output, gradient) in enumerate(zip(outputs, made, strict=False)):
+            if isinstance(output, torch.Tensor) and gradient is not None and device_of(gradient) != device_of(output):
+                if gradient.dim():
+                    violations.mismatch([("output", output), ("gradient", gradient)], ("gradient", gradient))
+                made[position] = move(gradient, device_of(output))
+    return tuple(made)
 
 
-def _grouping_by_tag(real: Any) -> Any:
-    def group(lists: Any, with_indices: bool = False) -> dict[Any, Any]:
-        groups: dict[Any, Any] = {}
-        for (_, dtype), (columns, indices) in real(lists, True).items():
-            for row, tensor in enumerate(columns[0]):
-                grouped, kept = groups.setdefault((tensor.device, dtype), ([[] for _ in columns], []))
-                for column, source in zip(grouped, columns, strict=True):
-                    column += source[row : row + 1]
-                if with_indices:
-                    kept.append(indices[row])
-        return groups
-
-    return group
+def _grouping_by_tag(real: Any, lists: Any, with_indices: bool = False) -> dict[Any, Any]:
+    groups: dict[Any, Any] = {}
+    for (_, dtype), (columns, indices) in real(lists, True).items():
+        for row, tensor in enumerate(columns[0]):
+            grouped, kept = groups.setdefault((tensor.device, dtype), ([[] for _ in columns], []))
+            for column, source in zip(grouped, columns, strict=True):
+                column += source[row : row + 1]
+            if with_indices:
+                kept.append(indices[row])
+    return groups
 
 
 def _check_custom_backwards() -> None:
@@ -77,4 +66,4 @@ def _check_custom_backwards() -> None:
             node.register_hook(check)
         return result
 
-    torch.autograd.Function.apply = classmethod(apply)
+    patches.replace(torch.autograd.Function, apply=classmethod(apply))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, is_accelerator, machine, place, place_storage
 from torchdoctor.worker.tracing import sites
@@ -19,12 +19,12 @@ def install() -> None:
     for name, real in _REAL_TYPES.items():
         for package in (torch, torch.cuda) if machine.simulated else (torch.cuda,):
             members = {"dtype": real.dtype, "layout": real.layout, "is_sparse": False, "is_cuda": package is torch.cuda}
-            setattr(package, name, _TensorType(name, (), {**members, "__module__": package.__name__}))
-    torch.set_default_tensor_type = _set_default_type
+            patches.replace(package, **{name: _TensorType(name, (), {**members, "__module__": package.__name__})})
+    patches.replace(torch, set_default_tensor_type=_set_default_type)
     _replace_generator()
     if machine.simulated:
         _answer_storage_devices()
-        torch.UntypedStorage.__new__ = _new_storage
+        patches.replace(torch.UntypedStorage, __new__=_new_storage)
 
 
 def parse_type(legacy: Any) -> tuple[str, torch.dtype]:
@@ -101,7 +101,7 @@ def _replace_generator() -> None:
         def device(self) -> torch.device:
             return torch.device(machine.generators[compat.generator_key(self)])
 
-    torch.Generator = Generator
+    patches.replace(torch, Generator=Generator)
 
 
 def _rebuild_generator(device: str, state: torch.Tensor) -> Any:
@@ -132,4 +132,4 @@ def _answer_storage_devices() -> None:
         return property(device)
 
     for kind in torch.UntypedStorage, torch.TypedStorage:
-        kind.device = answering(kind.device)
+        patches.replace(kind, device=answering(kind.device))

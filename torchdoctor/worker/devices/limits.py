@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 import torch
 
 from torchdoctor.records.progress import Gap
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.patches import when_imported
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import failed_calls
@@ -97,8 +96,8 @@ def run_extension(op: Op, kernel: Callable[[Op], Any]) -> Any:
 
 def install() -> None:
     """For a process with no real CUDA."""
-    when_imported("triton.runtime.jit", _patch_triton)
-    when_imported("torch.utils.cpp_extension", _patch_extensions)
+    patches.when_imported("triton.runtime.jit", _patch_triton)
+    patches.when_imported("torch.utils.cpp_extension", _patch_extensions)
 
 
 def _patch_triton(module: Any) -> None:
@@ -107,7 +106,7 @@ def _patch_triton(module: Any) -> None:
             kernel = kernel.fn
         return lambda *args, **kwargs: stop(f"the Triton kernel `{getattr(kernel, '__name__', '?')}`")
 
-    module.KernelInterface.__getitem__ = launcher
+    patches.replace(module.KernelInterface, __getitem__=launcher)
 
 
 class _Unbuilt(types.ModuleType):
@@ -120,17 +119,14 @@ class _Unbuilt(types.ModuleType):
 
 
 def _patch_extensions(module: Any) -> None:
-    def unless_cuda(build: Any) -> Any:
-        def load(name: str, *args: Any, **kwargs: Any) -> Any:
-            files = kwargs.get("sources") or (args[0] if args else ())
-            has_cuda = kwargs.get("cuda_sources") or (build is inline and len(args) > 1 and args[1])
-            if not (has_cuda or kwargs.get("with_cuda") or (build is not inline and ".cu" in str(files))):
-                return build(name, *args, **kwargs)
-            if not kwargs.get("is_python_module", True):  # its operators would be missing from `torch.ops`
-                stop(f"the CUDA extension `{name}`")
-            return _Unbuilt(name)
-
-        return load
-
     inline = module.load_inline
-    module.load, module.load_inline = unless_cuda(module.load), unless_cuda(inline)
+
+    @patches.around(module, "load", "load_inline")
+    def unless_cuda(build: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        files = kwargs.get("sources") or (args[0] if args else ())
+        has_cuda = kwargs.get("cuda_sources") or (build is inline and len(args) > 1 and args[1])
+        if not (has_cuda or kwargs.get("with_cuda") or (build is not inline and ".cu" in str(files))):
+            return build(name, *args, **kwargs)
+        if not kwargs.get("is_python_module", True):  # its operators would be missing from `torch.ops`
+            stop(f"the CUDA extension `{name}`")
+        return _Unbuilt(name)

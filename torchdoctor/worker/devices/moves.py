@@ -7,7 +7,7 @@ import torch
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import ADRIFT, HOST, device_of, machine, place, prevailing
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.storages import facts
 
 _DOUBLES = (torch.float64, torch.complex128)

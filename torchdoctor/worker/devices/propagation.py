@@ -9,7 +9,8 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.devices import half_precision, limits, placement, support, violations
 from torchdoctor.worker.devices.machine import ADRIFT, HOST, is_accelerator, machine, place, prevailing, release
 from torchdoctor.worker.devices.placement import Placed
-from torchdoctor.worker.tracing.events import Op, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import tracer
 

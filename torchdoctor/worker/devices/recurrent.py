@@ -9,7 +9,8 @@ from torchdoctor.records.device import CudnnOutputChanged
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import moves, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, prevailing
-from torchdoctor.worker.tracing.events import Op, Origin, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Op, Origin
 from torchdoctor.worker.tracing.storages import Facts, facts
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchdoctor.records.units import MIB, format_size
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.devices import limits
 from torchdoctor.worker.devices.machine import HOST, Usage, machine
 
@@ -61,7 +61,7 @@ def _replace(package: Any, **replacements: Any) -> None:
         replacement = given if _is_class(package, name) else _named(name, given)
         for module in package, *inner:
             if hasattr(module, name):
-                setattr(module, name, replacement)
+                patches.replace(module, **{name: replacement})
 
 
 class _Event:
@@ -256,13 +256,13 @@ def _shim_cuda(available: bool) -> None:
     )
     _replace(torch.cuda.nvtx, **_ignored("range_push range_pop range_start range_end mark"))
     _replace(torch.cuda.profiler, **_ignored("start stop"))
-    torch.cuda.default_generators = (torch.default_generator,) * _MOST_GPUS
-    torch.Tensor.record_stream = _constant(None)
+    patches.replace(torch.cuda, default_generators=(torch.default_generator,) * _MOST_GPUS)
+    patches.replace(torch.Tensor, record_stream=_constant(None))
     compat.refuse_cudnn()
-    profile = torch.autograd.profiler.profile.__init__  # it would ask the driver to time every operator
-    torch.autograd.profiler.profile.__init__ = lambda *args, use_cuda=False, use_device=None, **kwargs: profile(
-        *args, **kwargs | {"use_cpu": True}
-    )
+
+    @patches.around(torch.autograd.profiler.profile, "__init__")
+    def on_the_cpu(real: Any, *args: Any, use_cuda: bool = False, use_device: Any = None, **kwargs: Any) -> None:
+        real(*args, **kwargs | {"use_cpu": True})  # it would ask the driver to time every operator
 
 
 def _shim_mps(available: bool) -> None:
@@ -290,7 +290,6 @@ def _shim_accelerator() -> None:
         get_memory_info=_free_and_total,
         Graph=_Graph,
     )
-    module_of = torch.get_device_module
-    torch.get_device_module = lambda device=None: module_of(machine.kind if device is None else device)
+    patches.around(torch, "get_device_module")(lambda real, device=None: real(device or machine.kind))
     if machine.simulated:
-        torch.Stream, torch.Event = _Stream, _Event
+        patches.replace(torch, Stream=_Stream, Event=_Event)

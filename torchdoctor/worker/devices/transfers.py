@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.progress import Remark
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.devices.legacy import tag_for
 from torchdoctor.worker.devices.machine import (
     ACCELERATORS,
@@ -23,7 +23,7 @@ from torchdoctor.worker.tracing.storages import storage_facts
 
 def install() -> None:
     torch.serialization.register_package(1, _location, _restore)
-    nn.DataParallel.__init__, nn.DataParallel.forward = _init_one_replica, _forward_one_replica
+    patches.replace(nn.DataParallel, __init__=_init_one_replica, forward=_forward_one_replica)
     if machine.simulated:
         for kind in torch.Tensor, nn.Parameter:
             ForkingPickler.register(kind, _reduce_with_tag)

@@ -7,6 +7,8 @@ import socket
 import subprocess
 from typing import Any
 
+from torchdoctor.worker import patches
+
 blocked: list[str] = []  # libraries often swallow the refusal, and fail later in words of their own
 _DOWNLOAD = re.compile(r"\b(?:wget|curl|git|gdown|aria2c|gsutil|aws|rclone)\b.*?\b\w+://(?:[^\s/@]*@)?([\w.-]+)")
 # These log from a process of their own, which the guard does not reach.
@@ -40,49 +42,29 @@ def go_offline() -> None:
 
 def block() -> None:
     go_offline()
-    _guard_commands()
 
-    def guard_method(name: str) -> None:
-        real = getattr(socket.socket, name)
+    @patches.around(socket.socket, "connect", "connect_ex", "sendto")
+    def connect(real: Any, self: socket.socket, *args: Any) -> Any:
+        if self.family in (socket.AF_INET, socket.AF_INET6) and not is_local(args[-1][0]):
+            raise NetworkBlocked(args[-1][0])
+        return real(self, *args)
 
-        def guarded(self: socket.socket, *args: Any) -> Any:
-            if self.family in (socket.AF_INET, socket.AF_INET6) and not is_local(args[-1][0]):
-                raise NetworkBlocked(args[-1][0])
-            return real(self, *args)
+    @patches.around(socket, "getaddrinfo", "gethostbyname", "gethostbyname_ex")
+    def look_up(real: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_local(host):
+            raise NetworkBlocked(host)
+        return real(host, *args, **kwargs)
 
-        setattr(socket.socket, name, guarded)
+    @patches.around(subprocess.Popen, "__init__")
+    def popen(real: Any, self: Any, args: Any, *rest: Any, **options: Any) -> None:
+        real(self, _vetted(args), *rest, **options)
 
-    def guard_lookup(name: str) -> None:
-        real = getattr(socket, name)
-
-        def guarded(host: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_local(host):
-                raise NetworkBlocked(host)
-            return real(host, *args, **kwargs)
-
-        setattr(socket, name, guarded)
-
-    for method in "connect", "connect_ex", "sendto":
-        guard_method(method)
-    for lookup in "getaddrinfo", "gethostbyname", "gethostbyname_ex":
-        guard_lookup(lookup)
+    patches.around(os, "system")(lambda real, command: real(_vetted(command)))
 
 
-def _guard_commands() -> None:
+def _vetted(command: Any) -> Any:
     """A program that the script starts is out of reach, so one that is plainly a download is not started."""
-    real_system, real_popen = os.system, subprocess.Popen.__init__
-
-    def vet(command: Any) -> None:
-        words = command if isinstance(command, list | tuple) else [command]
-        if (download := _DOWNLOAD.search(" ".join(map(str, words))[:4096])) and not is_local(download[1]):
-            raise NetworkBlocked(download[1])
-
-    def system(command: Any) -> int:
-        vet(command)
-        return real_system(command)
-
-    def popen(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        vet(args)
-        real_popen(self, args, *rest, **options)
-
-    os.system, subprocess.Popen.__init__ = system, popen  # type: ignore[method-assign]
+    words = command if isinstance(command, list | tuple) else [command]
+    if (download := _DOWNLOAD.search(" ".join(map(str, words))[:4096])) and not is_local(download[1]):
+        raise NetworkBlocked(download[1])
+    return command

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from torchdoctor.worker import patches
+
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _open, _stat, _lstat, _mkdir, _listdir, _scandir = io.open, os.stat, os.lstat, os.mkdir, os.listdir, os.scandir
 _chdir, _getcwd = os.chdir, os.getcwd
@@ -74,7 +76,8 @@ class Overlay:
         return shadow
 
     def install(self) -> None:
-        builtins.open = io.open = tarfile.bltn_open = self._open  # type: ignore[attr-defined]
+        for module, name in (builtins, "open"), (io, "open"), (tarfile, "bltn_open"):
+            patches.replace(module, **{name: self._open})
         real_open = os.open
         replacements: dict[str, Any] = {
             "open": lambda path, flags, *a, **k: real_open(self._for_flags(path, flags, k), flags, *a, **k),
@@ -99,23 +102,23 @@ class Overlay:
             for capable in os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd:
                 if getattr(os, name) in capable:
                     capable.add(replacement)
-            setattr(os, name, replacement)
+            patches.replace(os, **{name: replacement})
             if accessor and hasattr(accessor, name):
-                setattr(accessor, name, staticmethod(self._open if name == "open" else replacement))
-        shutil.rmtree = self._rmtree  # type: ignore[assignment]
+                patches.replace(accessor, **{name: staticmethod(self._open if name == "open" else replacement)})
+        patches.replace(shutil, rmtree=self._rmtree)
         self._divert_native_files()
 
     def _divert_native_files(self) -> None:
         """Checkpoints are opened from C++ and Rust."""
         overwriting = functools.partial(self.for_changing, keep_content=False)
-        torch.save = torch.serialization.save = _diverted(torch.save, 1, "f", overwriting)
-        torch.load = torch.serialization.load = _diverted(torch.load, 0, "f", self.for_reading)
+        save, load = _diverted(torch.save, 1, "f", overwriting), _diverted(torch.load, 0, "f", self.for_reading)
+        for owner in torch, torch.serialization:
+            patches.replace(owner, save=save, load=load)
         if importlib.util.find_spec("safetensors"):
-            owner: Any
             library = importlib.import_module("safetensors")
             for owner in library, *filter(None, [sys.modules.get("safetensors.torch")]):
-                owner.serialize_file = _diverted(owner.serialize_file, 1, "filename", overwriting)
-                owner.safe_open = _diverted(owner.safe_open, 0, "filename", self.for_reading)
+                patches.replace(owner, serialize_file=_diverted(owner.serialize_file, 1, "filename", overwriting))
+                patches.replace(owner, safe_open=_diverted(owner.safe_open, 0, "filename", self.for_reading))
 
     def _chdir(self, path: Any) -> None:
         _chdir(self.for_reading(path))

@@ -12,7 +12,7 @@ from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import count_of
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.memory import optimizers
-from torchdoctor.worker.tracing.events import tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.weightless.recorder import Recorder
 
 MICRO_BATCHES = 2  # each later one repeats the second

@@ -18,7 +18,8 @@ from torchdoctor.worker.providers.file.session import reseed
 from torchdoctor.worker.subject import step
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.events import Call, Origin, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Call, Origin
 from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
 
 # Rounding alone is a thousand times smaller. A gradient also moves when it tips a ReLU or a maximum the other way.

@@ -1,7 +1,6 @@
 """Take one training step under autocast, in float16 and in bfloat16, and name what overflows or is refused."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -10,7 +9,7 @@ from torchdoctor.records.job import Job
 from torchdoctor.records.precision import Asker, HalfNonFinite, HalfRefused
 from torchdoctor.records.progress import Gap, Remark
 from torchdoctor.source import precisions
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, patches
 from torchdoctor.worker.analyses import finiteness
 from torchdoctor.worker.analyses.finiteness import Finiteness, worst_in
 from torchdoctor.worker.analyses.graphs import NodeOrigins
@@ -104,11 +103,6 @@ def _step(subject: Subject, dtype: str) -> Results:
     ]
 
 
-@contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
+def without_autocast() -> patches.replace:
     """Not even the model's own."""
-    real, torch.set_autocast_enabled = torch.set_autocast_enabled, lambda *_: None
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled = real
+    return patches.replace(torch, set_autocast_enabled=lambda *_: None)

@@ -11,7 +11,7 @@ from torchdoctor.records.structure import Branch, ModuleTree
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.providers.live_sites import own_code
 from torchdoctor.worker.tracing import layers
-from torchdoctor.worker.tracing.events import tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.storages import dtype_name
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from torchdoctor.source import reading, syntax
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing import containers, layers, sites
 from torchdoctor.worker.tracing.events import Origin
 from torchdoctor.worker.tracing.sites import Site
 from torchdoctor.worker.tracing.storages import facts
@@ -105,16 +105,13 @@ def _retarget(namespace: dict[str, Any]) -> None:
             namespace[name] = machine.kind if isinstance(value, str) else torch.device(machine.kind)
 
 
-def _parts(value: Any, depth: int = 0) -> Iterator[nn.Module | torch.Tensor]:
+def _parts(value: Any) -> Iterator[nn.Module | torch.Tensor]:
     """Torch's own containers are opened too, since what is in them was written in the same statement."""
-    if isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict) and layers.is_builtin(value):
-        yield from (part for child in value.children() for part in _parts(child, depth))
-        yield value
-    elif isinstance(value, nn.Module | torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict) and depth < 3:
-        items = value.values() if isinstance(value, dict) else value
-        yield from (part for item in items for part in _parts(item, depth + 1))
+    for item in containers.walk(value):
+        if isinstance(item, nn.Sequential | nn.ModuleList | nn.ModuleDict) and layers.is_builtin(item):
+            yield from _parts(list(item.children()))
+        if isinstance(item, nn.Module | torch.Tensor):
+            yield item
 
 
 def _assigned_in(code: CodeType) -> dict[str, _Assignment]:

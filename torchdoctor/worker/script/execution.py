@@ -18,7 +18,7 @@ from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Finished
 from torchdoctor.source import notebooks, reading
 from torchdoctor.source.paths import is_ours
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, patches
 from torchdoctor.worker.tracing import sites
 
 
@@ -67,12 +67,10 @@ def _restore_warnings() -> None:
     for category in DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning:
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("default", category=DeprecationWarning, module="__main__")
-    show = warnings.showwarning
 
-    def show_at_users_line(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+    @patches.around(warnings, "showwarning")
+    def show_at_users_line(show: Any, message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
         """torch's C++ blames its nearest Python caller, which is now a frame of ours."""
         if (is_ours(filename) or filename == torch.overrides.__file__) and (site := sites.here()):
             filename, lineno = site.code.co_filename, site.line
         show(message, category, filename, lineno, *rest)
-
-    warnings.showwarning = show_at_users_line  # type: ignore[assignment]

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from torchdoctor.records.progress import Remark
 from torchdoctor.source import places
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.script.loop import Loop
 from torchdoctor.worker.tracing import sites
 
@@ -36,15 +36,15 @@ class Loaders:
         self._cut_at: set[sites.Site | None] = set()
 
     def install(self) -> None:
-        real_iter, real_next = DataLoader.__iter__, compat.LoaderIterator.__next__
-
-        def start(loader: Any) -> Any:
+        @patches.around(DataLoader, "__iter__")
+        def start(real_iter: Any, loader: Any) -> Any:
             batches, loop = real_iter(loader), self._loop
             size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             setattr(batches, _PASS, _Pass(_length(loader), size, loop.step, loop.backwards, self._forwards()))
             return batches
 
-        def fetch(batches: Any) -> Any:
+        @patches.around(compat.LoaderIterator, "__next__")
+        def fetch(real_next: Any, batches: Any) -> Any:
             if (current := getattr(batches, _PASS, None)) is None:
                 return real_next(batches)
             if self._loop.step > current.step and current.batches and not current.is_epoch:
@@ -62,8 +62,6 @@ class Loaders:
             current.batches += 1
             self._latest = current
             return batch
-
-        DataLoader.__iter__, compat.LoaderIterator.__next__ = start, fetch
 
     @property
     def epochs(self) -> int:

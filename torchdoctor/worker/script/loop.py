@@ -12,14 +12,15 @@ from torch import nn
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Options
 from torchdoctor.records.progress import Gap
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.analyses.graphs import NodeOrigins, graph_of
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.script.models import Models
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
 from torchdoctor.worker.script.uses import Use, Uses, is_loss
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Call, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 
@@ -162,6 +163,7 @@ class Loop(Observer):
         if self.forward and any(running is self.forward.model for running in tracer.running.modules):
             return
         self.forward = None  # one that raised has not been seen to leave
+        self._backward = self._backward if compat.in_backward() else None  # the script has caught its failure
         is_model = isinstance(module, compat.Dropout) or next(module.parameters(), None) is not None
         if is_model and not compat.in_backward() and not compat.in_functorch():
             self.models.meet(module)
@@ -217,15 +219,14 @@ class Loop(Observer):
         self.origins.start_step()
 
     def _watch_scalers(self) -> None:
-        scaler_class = torch.amp.GradScaler
-        real_scale, real_step = scaler_class.scale, scaler_class.step
-
-        def scale(scaler: Any, outputs: Any) -> Any:
+        @patches.around(torch.amp.GradScaler, "scale")
+        def scale(real_scale: Any, scaler: Any, outputs: Any) -> Any:
             scaled = real_scale(scaler, outputs)
             self.loss_scale = scaler.get_scale() if scaler.is_enabled() else None
             return scaled
 
-        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        @patches.around(torch.amp.GradScaler, "step")
+        def step(real_step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             before = self._updates_made
             result = real_step(scaler, optimizer, *args, **kwargs)
             if self._updates_made == before:
@@ -233,5 +234,3 @@ class Loop(Observer):
                 self.tell("skipped", update, scaler.get_scale())
                 self.backwards_this_step.clear()
             return result
-
-        scaler_class.scale, scaler_class.step = scale, step

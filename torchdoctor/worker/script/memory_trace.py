@@ -17,7 +17,7 @@ from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Gap
 from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import MIB, count_of
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
 from torchdoctor.worker.memory import optimizers, tracing, workload
 from torchdoctor.worker.memory.assumptions import Assumptions
@@ -160,13 +160,12 @@ def _in_other_precision(forward: Callable[..., Any], scenario: Scenario, *args: 
 
 def _change_optimizers(scenario: Scenario) -> None:
     """The script keeps its own optimizer object, which schedulers hold too, but another may step in its place."""
-    real_init = torch.optim.Optimizer.__init__
 
-    def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(torch.optim.Optimizer, "__init__")
+    def init(real_init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         real_init(optimizer, *args, **kwargs)
-        torch.optim.Optimizer.__init__ = real_init
-        acting = optimizers.make(scenario.optimizer, parameters_of(optimizer)) if scenario.optimizer else optimizer
-        torch.optim.Optimizer.__init__ = init
+        with patches.replace(torch.optim.Optimizer, __init__=real_init):
+            acting = optimizers.make(scenario.optimizer, parameters_of(optimizer)) if scenario.optimizer else optimizer
         turns = itertools.cycle([False] * (min(scenario.accumulate, workload.MICRO_BATCHES) - 1) + [True])
         has_stepped = True
 
@@ -182,18 +181,14 @@ def _change_optimizers(scenario: Scenario) -> None:
 
         optimizer.step, optimizer.zero_grad = (types.MethodType(method, optimizer) for method in (step, zero_grad))
 
-    torch.optim.Optimizer.__init__ = init
-
 
 def _skip_large_saves() -> None:
     """`torch.save` would write a blank's zeros out in full."""
-    real_save = torch.save
 
-    def save(*args: Any, **kwargs: Any) -> None:
+    @patches.around(torch, "save")
+    def save(real_save: Any, *args: Any, **kwargs: Any) -> None:
         if ledger.bytes - ledger.real_bytes < WORTH_SAVING:
             real_save(*args, **kwargs)
-
-    torch.save = save
 
 
 class _Loaders:
@@ -205,23 +200,21 @@ class _Loaders:
         self.has_cut = False
 
     def install(self) -> None:
-        real_iter, real_next = DataLoader.__iter__, compat.LoaderIterator.__next__
-
-        def start(loader: Any) -> Any:
+        @patches.around(DataLoader, "__iter__")
+        def start(real_iter: Any, loader: Any) -> Any:
             sizes = self._resize(loader)
             batches = real_iter(loader)
             batches._torchdoctor_start = sizes, self._progress()
             return batches
 
-        def fetch(batches: Any) -> Any:
+        @patches.around(compat.LoaderIterator, "__next__")
+        def fetch(real_next: Any, batches: Any) -> Any:
             self.latest, before = getattr(batches, "_torchdoctor_start", (self.latest, self._progress()))
             steps, forwards, backwards = (now - then for now, then in zip(self._progress(), before, strict=True))
             if steps >= STEPS_PER_EPOCH or (not backwards and forwards >= PREDICTIONS_PER_PASS):
                 self.has_cut = True
                 raise StopIteration
             return real_next(batches)
-
-        DataLoader.__iter__, compat.LoaderIterator.__next__ = start, fetch
 
     def _resize(self, loader: Any) -> tuple[int | None, int | None]:
         if loader.batch_size is None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.common import Weight
+from torchdoctor.worker import patches
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.events import place_of
@@ -27,22 +28,21 @@ class Models:
         self.files: set[str] = set()
 
     def install(self) -> None:
-        real_load, real_train = nn.Module.load_state_dict, nn.Module.train
         numbers: dict[sites.Site | None, int] = {}
 
-        def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        @patches.around(nn.Module, "load_state_dict")
+        def load_state_dict(real_load: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             for part in module.modules():
                 vars(part)[_LOADED] = True
             return real_load(module, *args, **kwargs)
 
-        def train(module: nn.Module, mode: bool = True) -> Any:
+        @patches.around(nn.Module, "train")
+        def train(real_train: Any, module: nn.Module, mode: bool = True) -> Any:
             if (site := sites.here()) not in numbers:
                 numbers[site] = len(self._switches)
                 self._switches.append(site)
             vars(module)[_SWITCHED] = numbers[site]  # a number, so that the module can still be pickled
             return real_train(module, mode)
-
-        nn.Module.load_state_dict, nn.Module.train = load_state_dict, train
 
     def built(self, module: nn.Module) -> None:
         self._built[id(module)] = module

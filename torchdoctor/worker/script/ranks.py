@@ -1,7 +1,6 @@
 """Several ranks of one script, as forks of one job, so that they share its guards and its scratch folder."""
 
 import contextlib
-import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from torchdoctor import system
 from torchdoctor.records.progress import Gap, Remark
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, patches
 from torchdoctor.worker.devices.machine import machine
 
 PATIENCE_SECONDS = 10
@@ -64,15 +63,15 @@ class Ranks:
 
     def adopt_spawned(self, watch: Callable[[Callable[[], None]], None]) -> None:
         """A process that `torch.multiprocessing.spawn` starts afresh would be neither watched nor guarded."""
-        real = torch.multiprocessing.spawn
 
-        def spawn(fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any) -> Any:
+        @patches.around(torch.multiprocessing, "spawn", "start_processes")
+        def spawn(
+            real: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any
+        ) -> Any:
             if not (join and system.CAN_FORK and (machine.simulated or machine.kind == "cpu")):
                 channel.send(Gap("the processes that the script spawns were not watched: try --nproc-per-node"))
                 return real(fn, args, nprocs, join, *rest, **options)
             return _join(self.fork(nprocs, lambda rank: watch(lambda: fn(rank, *args))))
-
-        torch.multiprocessing.spawn = torch.multiprocessing.start_processes = spawn
 
 
 ranks = Ranks()
@@ -98,18 +97,13 @@ def _free_port() -> int:
 
 def stand_in_for_nccl() -> None:
     """gloo carries the collectives of simulated GPUs."""
-    real_init, real_group = dist.init_process_group, dist.new_group
 
-    @functools.wraps(real_init)
-    def init_process_group(backend: Any = None, *args: Any, device_id: Any = None, **kwargs: Any) -> None:
+    def init_process_group(real: Any, backend: Any = None, *args: Any, device_id: Any = None, **kwargs: Any) -> None:
         if backend is None or "nccl" in backend.lower():
             channel.send(Remark("gloo stands in for NCCL, since the GPUs are simulated"))
-        real_init("gloo", *args, **kwargs)
+        real("gloo", *args, **kwargs)
 
-    @functools.wraps(real_group)
-    def new_group(*args: Any, backend: Any = None, device_id: Any = None, **kwargs: Any) -> Any:
-        return real_group(*args, **kwargs)
-
-    dist.is_nccl_available = lambda: True
+    patches.replace(dist, is_nccl_available=lambda: True)
     for module in dist, dist.distributed_c10d:
-        module.init_process_group, module.new_group = init_process_group, new_group
+        patches.around(module, "init_process_group")(init_process_group)
+        patches.around(module, "new_group")(lambda real, *a, backend=None, device_id=None, **k: real(*a, **k))

@@ -60,7 +60,7 @@ def bindings() -> Iterator[Binding]:
 
 def _with_attributes(binding: Binding, opened: set[int], depth: int) -> Iterator[Binding]:
     value = binding.value
-    is_plain = issubclass(type(value), argparse.Namespace | types.SimpleNamespace) or holdings.is_users_object(value)
+    is_plain = issubclass(type(value), argparse.Namespace) or holdings.is_users_object(value)
     if not (depth and is_plain and type(value).__dictoffset__) or isinstance(value, (nn.Module, *holdings.CONTAINERS)):
         yield binding
     elif id(value) not in opened:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.analyses.graphs import graph_of
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Call, Op, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Call, Op
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
@@ -45,24 +45,16 @@ class Updates(Observer):
         self.step = 0
         self.optimizers: weakref.WeakKeyDictionary[Any, sites.Site | None] = weakref.WeakKeyDictionary()
         self._in_this_step: set[int] = set()
-        self._under_way: list[Update] = []  # an optimizer may wrap another
+        self._under_way: Update | None = None
         self._awaiting: dict[int, weakref.ref[torch.Tensor]] = {}  # by storage: leaves that a hand may update
 
     def install(self) -> None:
-        real_init = torch.optim.Optimizer.__init__
-
-        def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            real_init(optimizer, *args, **kwargs)
+        @patches.around(torch.optim.Optimizer, "__init__")
+        def init(real: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            real(optimizer, *args, **kwargs)
             self.optimizers[optimizer] = sites.here()
 
-        torch.optim.Optimizer.__init__ = init
-        register_optimizer_step_pre_hook(self._stepping)
-        register_optimizer_step_post_hook(self._stepped)
         tracer.add(self)
-
-    @property
-    def stepping(self) -> torch.optim.Optimizer | None:
-        return self._under_way[0].optimizer if self._under_way else None
 
     def owned(self) -> set[int]:
         """The identities of the tensors that some optimizer holds."""
@@ -77,21 +69,16 @@ class Updates(Observer):
         self._in_this_step.add(turn)
         return Update(self.step, optimizer, parameters, site)
 
-    def _stepping(self, optimizer: Any, *_: Any) -> None:
+    def stepping(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizers.setdefault(optimizer, None)  # a copy is made without `__init__`
-        if self._under_way:
-            self._under_way.append(self._under_way[0])
-            return
-        self._under_way.append(self.begin(optimizer, parameters_of(optimizer), sites.here()))
-        with compat.functions_off():
-            self._before(self._under_way[0])
+        self._under_way = self.begin(optimizer, parameters_of(optimizer), sites.here())
+        self._before(self._under_way)
 
-    def _stepped(self, *_: Any) -> None:
-        update = self._under_way.pop()
-        if not self._under_way:
-            self._awaiting.clear()
-            with compat.functions_off():
-                self._after(update)
+    def stepped(self, optimizer: torch.optim.Optimizer, completed: bool) -> None:
+        update, self._under_way = self._under_way, None
+        self._awaiting.clear()
+        if update and completed:
+            self._after(update)
 
     def calling(self, call: Call) -> None:
         if call.name == "data=" and self._awaiting:

@@ -10,7 +10,8 @@ from torch import nn
 from torchdoctor.worker import compat
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.tracing import layers, sites
-from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import Call, Op, Origin
 from torchdoctor.worker.tracing.storages import Facts, facts
 from torchdoctor.worker.tracing.tracer import Observer
 

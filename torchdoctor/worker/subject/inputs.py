@@ -1,6 +1,5 @@
 """The arguments of one call of a model."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -13,7 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torchdoctor.records.inputs import DTYPES, InputSpec, TensorSpec
 from torchdoctor.worker import compat
 from torchdoctor.worker.subject import signatures
-from torchdoctor.worker.tracing.events import tensors_within
+from torchdoctor.worker.tracing import containers
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.storages import dtype_name
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
@@ -89,23 +89,12 @@ class _Named(str):
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    def opens(item: Any) -> bool:
+        return isinstance(item, SimpleNamespace) or next(tensors_within(item), None) is not None
+
     if isinstance(value, PackedSequence):  # its batch sizes are no input, and must stay on the CPU
-        return (
-            value._replace(data=change(value.data)) if isinstance(change(value.data), torch.Tensor) else change(value)
-        )
-    if isinstance(value, list | tuple):
-        items = [map_leaves(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        mapped = copy.copy(value)
-        mapped.update((key, map_leaves(item, change)) for key, item in value.items())
-        return mapped
-    may_hold = not isinstance(value, torch.Tensor | nn.Module | TensorSpec)
-    if isinstance(value, SimpleNamespace) or (may_hold and next(tensors_within(value), None) is not None):
-        holder = copy.copy(value)
-        vars(holder).update(map_leaves(vars(value), change))
-        return holder
-    return change(value)
+        return value._replace(data=data) if isinstance(data := change(value.data), torch.Tensor) else change(value)
+    return containers.mapped(value, change, opens)
 
 
 def _make(spec: Any, generator: torch.Generator) -> Any:

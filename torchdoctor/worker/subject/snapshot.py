@@ -7,7 +7,7 @@ from torch import nn
 
 from torchdoctor.records.units import MIB
 from torchdoctor.worker import compat
-from torchdoctor.worker.tracing import holdings
+from torchdoctor.worker.tracing import containers, holdings
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import unobserved
 
@@ -31,7 +31,11 @@ class Snapshot:
     def _contents(self) -> list[Any]:
         """What the attributes hold, by identity: a list that has grown, or a new child, cannot be undone."""
         values = [value for attributes in self._attributes.values() for value in attributes.values()]
-        return [[id(part) for part in holdings.parts_of(value)] for value in values if not isinstance(value, nn.Module)]
+        return [
+            [id(part) for part in containers.split(value, holdings.is_users_object)[0]]
+            for value in values
+            if not isinstance(value, nn.Module)
+        ]
 
     def restore(self) -> bool:
         """False if only building it again will do."""

@@ -9,7 +9,7 @@ from torch import nn
 from torchdoctor.worker import compat
 from torchdoctor.worker.subject.subject import Subject, has_values
 from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.events import tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import unobserved
 

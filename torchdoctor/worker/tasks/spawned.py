@@ -5,20 +5,19 @@ from typing import Any
 
 from torchdoctor.records import wire
 from torchdoctor.records.job import Job
-from torchdoctor.worker import channel, compat, devices, guards
+from torchdoctor.worker import channel, compat, devices, guards, patches
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.tasks.setup import prepare
 
 
 def follow(job: Job, folder: str) -> None:
     """A child unpickles what its parent has prepared before it imports the user's script."""
-    real = multiprocessing.spawn.get_preparation_data
 
     class Joining:
         def __reduce__(self) -> tuple[Any, ...]:
             return _join, (job, folder, machine.kind, machine.simulated, machine.retarget, machine.stands_in)
 
-    multiprocessing.spawn.get_preparation_data = lambda name: {**real(name), "torchdoctor": Joining()}
+    patches.around(multiprocessing.spawn, "get_preparation_data")(lambda real, name: real(name) | {__name__: Joining()})
 
 
 def _join(job: Job, folder: str, kind: str, simulated: bool, retarget: bool, stands_in: bool) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from torchdoctor.records.common import Operation, Span
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import layers
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.sites import Site, span_of
 
 _SYMBOLS = {
@@ -147,32 +147,4 @@ class Op:
         flags = self.info.fresh_results
         if len(flags) == 1:
             return tensors_in((result,)) if flags[0] or self.info.name == "lift_fresh" else []
-        return tensors_in(value for value, is_fresh in zip(result or (), flags, strict=False) if is_fresh)
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among these values and in the lists and tuples that they hold."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float):
-            found += tensors_in(value)
-    return found
-
-
-def tensors_within(value: Any, depth: int = 6) -> Iterator[torch.Tensor]:
-    """The tensors in whatever a model takes or returns: containers, dataclasses, distributions."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and not isinstance(value, nn.Module | type | str):
-        if isinstance(value, dict):
-            parts: Iterable[Any] = value.values()
-        elif isinstance(value, list | tuple):
-            parts = value
-        elif callable(value):
-            parts = ()
-        else:
-            parts = list(getattr(value, "__dict__", {}).values())
-        for part in parts:
-            yield from tensors_within(part, depth - 1)
+        return tensors_in([value for value, is_fresh in zip(result or (), flags, strict=False) if is_fresh])

@@ -1,5 +1,6 @@
 """What a model holds outside its registered parameters, buffers and children, and under which name."""
 
+import contextlib
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import nn
 
 from torchdoctor.records.device import Holder, HolderKind
 from torchdoctor.worker import compat
-from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing import containers, layers, sites
 from torchdoctor.worker.tracing.storages import Facts, facts
 
 CONTAINERS = (list, tuple, set, frozenset, dict, deque)
@@ -40,40 +41,23 @@ class Holding:
         return "parameter" if self.value.is_leaf else "derived"
 
 
-def parts_of(value: Any) -> list[Any]:
-    """What a container, a closure or an object of the user's own holds."""
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, CONTAINERS):
-        return list(value)
-    if isinstance(value, types.FunctionType):
-        return [part for cell in value.__closure__ or () for part in _cell_contents(cell)]
-    if isinstance(value, types.SimpleNamespace) or is_users_object(value):
-        return list(getattr(value, "__dict__", {}).values())
-    return []
-
-
-def _cell_contents(cell: types.CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # not bound yet
-        return []
-
-
 def is_users_object(value: Any) -> bool:
     if isinstance(value, type | types.ModuleType):
         return False
     methods = (method for method in vars(type(value)).values() if isinstance(method, types.FunctionType))
-    return hasattr(type(value), "__dataclass_fields__") or any(sites.is_users(m.__code__.co_filename) for m in methods)
+    is_record = isinstance(value, types.SimpleNamespace) or hasattr(type(value), "__dataclass_fields__")
+    return is_record or any(sites.is_users(method.__code__.co_filename) for method in methods)
 
 
 def contents(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
-    """The modules and tensors in a value."""
-    if isinstance(value, nn.Module | torch.Tensor):
-        yield value
-    elif depth and not isinstance(value, str | int | float | None):
-        for part in parts_of(value)[:MAX_ITEMS]:
-            yield from contents(part, depth - 1)
+    """The modules and tensors in a container, a closure or an object of the user's own."""
+    for item in containers.walk(value, is_users_object, depth, MAX_ITEMS):
+        if isinstance(item, nn.Module | torch.Tensor):
+            yield item
+        elif isinstance(item, types.FunctionType) and depth:
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # not bound yet
+                    yield from contents(cell.cell_contents, depth - 1)
 
 
 def plain_attributes(module: nn.Module) -> list[tuple[str, Any]]:

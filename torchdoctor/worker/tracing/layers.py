@@ -5,17 +5,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdoctor.records.common import Layer, Weight
+from torchdoctor.worker import patches
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.sites import Site
 
 # A plain number in the module's `__dict__`: it survives `deepcopy`, and a pickled model does not need us to load.
 _KEY = "_torchdoctor_construction"
 _constructions: list["Construction"] = []
-_paths: dict[int, str] = {}
+_paths = WeakIdKeyDictionary()  # a new module often takes the `id` of one that has died
 
 
 class Construction:
@@ -51,11 +52,11 @@ def file_of(module: nn.Module) -> str:
 
 
 def name_layers(model: nn.Module, prefix: str = "") -> None:
-    _paths.update((id(module), path) for path, module in model.named_modules(prefix=prefix))
+    _paths.update((module, path) for path, module in model.named_modules(prefix=prefix))
 
 
 def path_of(module: nn.Module) -> str:
-    return _paths.get(id(module)) or type(module).__name__
+    return _paths.get(module) or type(module).__name__
 
 
 def describe(module: nn.Module) -> Layer:
@@ -75,11 +76,10 @@ def weight(model: nn.Module, name: str) -> Weight:
 
 
 def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) -> None:
-    real_init, real_set, real_buffer = nn.Module.__init__, nn.Module.__setattr__, nn.Module.register_buffer
-
-    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        real_init(self, *args, **kwargs)
-        frame: Any = sys._getframe(1)
+    @patches.around(nn.Module, "__init__")
+    def init(real: Any, self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        real(self, *args, **kwargs)
+        frame: Any = sys._getframe(2)
         # The module was built where its class was called, not at its own `super().__init__()`.
         while frame.f_back and frame.f_code.co_name == "__init__" and _is_method_of(frame, self):
             frame = frame.f_back
@@ -87,20 +87,12 @@ def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) 
         record_construction(self, sites.site_of(frame) if frame else None, in_forward())
         built(self)
 
-    def note(module: nn.Module, name: str) -> None:
+    @patches.around(nn.Module, "__setattr__", "register_buffer")
+    def assign(real: Any, self: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        real(self, name, *args, **kwargs)
         frame = sys._getframe(2)
-        if sites.is_users(frame.f_code.co_filename) and (built := construction_of(module)) is not _UNKNOWN:
+        if sites.is_users(frame.f_code.co_filename) and (built := construction_of(self)) is not _UNKNOWN:
             built.assigned[name] = sites.site_of(frame)
-
-    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
-        real_set(self, name, value)
-        note(self, name)
-
-    def register_buffer(self: nn.Module, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
-        real_buffer(self, name, tensor, persistent)
-        note(self, name)
-
-    nn.Module.__init__, nn.Module.__setattr__, nn.Module.register_buffer = init, set_attribute, register_buffer
 
 
 def _is_method_of(frame: Any, instance: object) -> bool:

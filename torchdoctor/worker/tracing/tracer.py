@@ -1,6 +1,7 @@
 """The two modes, and the observers that they serve."""
 
 import contextlib
+import functools
 import sys
 import threading
 import traceback
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.tracing import elements, layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of, sparse_info_of
 from torchdoctor.worker.tracing.storages import facts, ledger
@@ -47,6 +48,12 @@ class Observer:
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     def left(self, module: nn.Module, output: Any) -> None: ...
 
+    def stepping(self, optimizer: torch.optim.Optimizer) -> None:
+        """Only of the outermost, where one optimizer wraps another."""
+
+    def stepped(self, optimizer: torch.optim.Optimizer, completed: bool) -> None:
+        """Also when the step has raised, since the script may catch that and go on."""
+
 
 Watcher = TypeVar("Watcher", bound=Observer)
 _EVENTS = [name for name in vars(Observer) if not name.startswith("_")]
@@ -57,6 +64,7 @@ class _Running(threading.local):
         self.origin: Origin | None = None
         self.python_function: Any = None
         self.modules: list[nn.Module] = []
+        self.optimizer: torch.optim.Optimizer | None = None  # whose step is under way
 
 
 class Tracer:
@@ -249,29 +257,43 @@ _MODES = _Calls(), _Ops()  # torch 2.9 frees a mode that only its stack holds, w
 def install() -> None:
     """For the life of the process."""
     layers.install(lambda: bool(tracer.running.modules), lambda module: tracer.tell("built", module))
-    _watch_modules()
-    compat.wrap_saved_tensor_hooks(_with_calls_watched)
-    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
-    def bootstrap_watched(thread: threading.Thread) -> None:  # modes belong to one thread
-        for prepare in tracer.on_thread_start:
-            prepare()
-        with _Calls(), _Ops():
-            bootstrap(thread)
-
-    threading.Thread._bootstrap_inner = bootstrap_watched  # type: ignore[attr-defined]
-    for mode in _MODES:
-        mode.__enter__()
-
-
-def _watch_modules() -> None:
+    compat.around_saved_tensor_hooks(lambda push, *hooks: push(*map(_with_calls_watched, hooks)))
+    hook_step = torch.optim.Optimizer.profile_hook_step  # applied to each class's `step`, as its first one is built
+    patches.replace(torch.optim.Optimizer, profile_hook_step=staticmethod(lambda step: hook_step(_watched_step(step))))
     real_call = nn.Module.__call__
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with running_module(module, args, kwargs) as finish:
             return finish(real_call(module, *args, **kwargs))
 
-    nn.Module.__call__ = call
+    patches.replace(nn.Module, __call__=call)
+
+    @patches.around(threading.Thread, "_bootstrap_inner")
+    def bootstrap(real: Any, thread: threading.Thread) -> None:  # modes belong to one thread
+        for prepare in tracer.on_thread_start:
+            prepare()
+        with _Calls(), _Ops():
+            real(thread)
+
+    for mode in _MODES:
+        mode.__enter__()
+
+
+def _watched_step(real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if tracer.running.optimizer is not None:
+            return real(optimizer, *args, **kwargs)
+        tracer.running.optimizer, completed = optimizer, False
+        try:
+            tracer.tell("stepping", optimizer)
+            result, completed = real(optimizer, *args, **kwargs), True
+            return result
+        finally:
+            tracer.running.optimizer = None
+            tracer.tell("stepped", optimizer, completed)
+
+    return step
 
 
 class running_module:

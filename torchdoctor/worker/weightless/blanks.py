@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchdoctor import system
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.tracing.storages import facts, ledger, storage_facts
 
 
@@ -61,9 +61,11 @@ def resize(storage: Any, size: int) -> None:
 def copy_by_size() -> None:
     """`deepcopy` would fill its copy, and a DataLoader's worker would copy a batch into shared memory."""
     pickler: Any = multiprocessing.reduction.ForkingPickler
-    share, clone = pickler._extra_reducers[torch.UntypedStorage], torch.UntypedStorage.clone
+    share = pickler._extra_reducers[torch.UntypedStorage]
     pickler.register(torch.UntypedStorage, lambda s: (blank_storage, (s.nbytes(),)) if _is_blank(s) else share(s))
-    torch.UntypedStorage.clone = lambda s: blank_storage(s.nbytes()) if _is_blank(s) else clone(s)
+    patches.around(torch.UntypedStorage, "clone")(
+        lambda real, s: blank_storage(s.nbytes()) if _is_blank(s) else real(s)
+    )
 
 
 def _is_blank(storage: Any) -> bool:

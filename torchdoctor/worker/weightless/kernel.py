@@ -9,6 +9,7 @@ import torch
 
 from torchdoctor.records.units import MIB
 from torchdoctor.worker import compat
+from torchdoctor.worker.tracing.containers import map_tensors
 from torchdoctor.worker.tracing.events import Op, Origin
 from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import tracer
@@ -123,9 +124,7 @@ def _likely_value(scalar: torch.Tensor) -> Any:
 
 
 def _blanks_for(shapes: Any) -> Any:
-    if isinstance(shapes, torch.Tensor):
-        return blanks.blank_like(shapes) if shapes.is_meta else shapes
-    return type(shapes)(map(_blanks_for, shapes)) if isinstance(shapes, list | tuple) else shapes
+    return map_tensors(shapes, lambda shape: blanks.blank_like(shape) if shape.is_meta else shape)
 
 
 def _is_ordinary(op: Op) -> bool:

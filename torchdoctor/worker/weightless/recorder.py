@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchdoctor.records.allocations import EMPTY_CACHE, AllocationLog, Block, Kind, Phase, PhaseName
 from torchdoctor.records.common import Operation
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.devices.machine import ADRIFT, HOST, machine
 from torchdoctor.worker.tracing import layers, sites
-from torchdoctor.worker.tracing.events import Call, Op, Origin, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import Call, Op, Origin
 from torchdoctor.worker.tracing.storages import Facts, facts, ledger
 from torchdoctor.worker.tracing.tracer import BACKWARDS, Observer, tracer
 from torchdoctor.worker.weightless.cuda import scratch
@@ -56,16 +56,13 @@ class Recorder(Observer):
         self._kept: set[Any] = set()
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        torch.cuda.empty_cache = torch.accelerator.empty_cache = lambda: self._events.append(None)
-        ledger.on_free.append(self._freed)
-        with (
-            register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer)),
-            register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer)),
-            tracer.watching(self),
-        ):
-            yield
-        ledger.on_free.remove(self._freed)
+    def recording(self) -> Iterator["Recorder"]:
+        with contextlib.ExitStack() as undo:
+            for package in torch.cuda, torch.accelerator:
+                undo.enter_context(patches.replace(package, empty_cache=lambda: self._events.append(None)))
+            ledger.on_free.append(self._freed)
+            undo.callback(ledger.on_free.remove, self._freed)
+            yield undo.enter_context(tracer.watching(self))
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count tensors that are older than the log."""
@@ -202,19 +199,18 @@ class Recorder(Observer):
         if self._phases[-1][1:] != (self.step, name):
             self._phases.append(Phase(len(self._events), self.step, name))
 
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def stepping(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizing = Origin(f"{type(optimizer).__name__}.step", sites.here(), False, None)
         self._enter_phase("optimizer")
 
-    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def stepped(self, optimizer: torch.optim.Optimizer, completed: bool) -> None:
         self._optimizing = None
-        with compat.functions_off():
-            for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-                weight = self._label(parameter, "parameters", None)
-                owner = weight.owner if weight else None
-                self._label(parameter.grad, "gradients", owner)
-                for tensor in tensors_within(optimizer.state.get(parameter)):
-                    self._label(tensor, "optimizer_state", owner)
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            weight = self._label(parameter, "parameters", None)
+            owner = weight.owner if weight else None
+            self._label(parameter.grad, "gradients", owner)
+            for tensor in tensors_within(optimizer.state.get(parameter)):
+                self._label(tensor, "optimizer_state", owner)
         self.end_step()
 
     def _label_weights(self, models: Iterable[nn.Module] = ()) -> None:

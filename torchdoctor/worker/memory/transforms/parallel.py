@@ -9,7 +9,7 @@ from torch import nn
 
 from torchdoctor.records.allocations import Assumption
 from torchdoctor.records.units import MIB
-from torchdoctor.worker import compat
+from torchdoctor.worker import compat, patches
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.memory.transforms import checkpointing
 from torchdoctor.worker.tracing.storages import storage_facts
@@ -40,19 +40,20 @@ def _follow_resizes(recorder: Recorder) -> None:
             blanks.resize(storage, size)
             recorder.resized(storage_facts(storage))
 
-    torch.UntypedStorage.resize_ = resize
+    patches.replace(torch.UntypedStorage, resize_=resize)
 
 
 def act_as_first_rank(gpus: int, recorder: Recorder, assume: Callable[[Assumption], None]) -> None:
     """For a script that sets up its own ranks, under torchrun or `spawn`."""
     if gpus > 1:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(gpus), LOCAL_WORLD_SIZE=str(gpus))
-    real_init = torch.distributed.init_process_group
 
-    def init_process_group(*_: Any, world_size: int = -1, **__: Any) -> None:
-        torch.distributed.init_process_group, ranks = real_init, max(gpus, world_size)
+    @patches.around(torch.distributed, "init_process_group")
+    def init_process_group(real: Any, *_: Any, world_size: int = -1, **__: Any) -> None:
+        ranks = max(gpus, world_size)
         _follow_resizes(recorder)
-        compat.join_fake_group(ranks)
+        with patches.replace(torch.distributed, init_process_group=real):
+            compat.join_fake_group(ranks)
         assume(Assumption(f"traced as rank 0 of {ranks} (--gpus), with collectives that do nothing", "medium"))
 
     def wrap(self: Any, module: nn.Module, *_: Any, **__: Any) -> None:
@@ -60,10 +61,8 @@ def act_as_first_rank(gpus: int, recorder: Recorder, assume: Callable[[Assumptio
         self.module, self.require_backward_grad_sync = module, True
         assume(replicate(module, recorder))
 
-    torch.distributed.init_process_group = init_process_group
-    torch.multiprocessing.spawn = lambda fn, args=(), *_, **__: fn(0, *args)
-    nn.parallel.DistributedDataParallel.__init__ = wrap
-    nn.parallel.DistributedDataParallel.forward = lambda self, *args, **kwargs: self.module(*args, **kwargs)
+    patches.replace(torch.multiprocessing, spawn=lambda fn, args=(), *_, **__: fn(0, *args))
+    patches.replace(nn.parallel.DistributedDataParallel, __init__=wrap, forward=lambda m, *a, **k: m.module(*a, **k))
 
 
 def shard(model: nn.Module, gpus: int, recorder: Recorder) -> Assumption:

@@ -13,7 +13,7 @@ from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.progress import Remark
 from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, patches
 from torchdoctor.worker.providers.file.discovery import Candidate, Discovery, unchained
 from torchdoctor.worker.providers.file.session import Session, impatient
 from torchdoctor.worker.providers.guess.constructor import Passthrough
@@ -148,7 +148,7 @@ def _step_in_place_of_forward(model: Any) -> None:
         raise NotAModel(f"`{kind.__name__}` has neither `forward` nor `training_step`")
     if not model.automatic_optimization or "optimizer_idx" in signatures.signature_of(kind.training_step).parameters:
         raise NotAModel(f"`{kind.__name__}` has no `forward`, and its steps need a Trainer: use `torchdoctor run`")
-    kind.forward = kind.training_step
+    patches.replace(kind, forward=kind.training_step)
     channel.send(Remark("it has no `forward`, so `training_step` was called, without a Trainer"))
 
 

@@ -13,7 +13,7 @@ from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Given
 from torchdoctor.source import notebooks
 from torchdoctor.source.folders import project_of
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, patches
 from torchdoctor.worker.providers.guess import vocabulary
 
 
@@ -28,8 +28,9 @@ def prepare(target: Target) -> None:
     above = [folder for folder in Path(target.file).parents if folder.is_relative_to(project)]
     sys.path += [str(folder) for folder in (*above, project / "src", root.parent, project.parent)]
     sys.argv = [target.file]
-    argparse.ArgumentParser.parse_known_args = _defaults  # type: ignore[assignment, method-assign]
-    argparse.ArgumentParser.parse_args = lambda self, *a, **k: _defaults(self, *a, **k)[0]  # type: ignore[method-assign]
+    patches.replace(
+        argparse.ArgumentParser, parse_known_args=_defaults, parse_args=lambda *a, **k: _defaults(*a, **k)[0]
+    )
 
 
 def fresh_module(target: Target) -> ModuleType:

@@ -10,33 +10,32 @@ import torch
 from torch import nn
 
 from torchdoctor.records.progress import Remark
-from torchdoctor.worker import channel
-from torchdoctor.worker.patches import when_imported
+from torchdoctor.worker import channel, patches
 
 _REMARK = Remark("pretrained weights were not downloaded: random ones stand in for them")
 
 
 def install() -> None:
-    real_load, skipped = nn.Module.load_state_dict, []
+    skipped = []
 
     def download_nothing(url: str, destination: str, *args: Any, **kwargs: Any) -> None:
         channel.send(_REMARK)
         skipped.append(url)
         torch.save({}, destination)  # into the worker's scratch folder
 
-    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if skipped and not state_dict:
-            return real_load(module, state_dict, strict=False)
-        return real_load(module, state_dict, *args, **kwargs)
+    @patches.around(nn.Module, "load_state_dict")
+    def load_state_dict(real: Any, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        is_stand_in = skipped and not state_dict
+        return real(module, state_dict, strict=False) if is_stand_in else real(module, state_dict, *args, **kwargs)
 
-    torch.hub.download_url_to_file, nn.Module.load_state_dict = download_nothing, load_state_dict
-    when_imported("timm.models._builder", _patch_timm)
-    when_imported("transformers.configuration_utils", _patch_configs)
-    when_imported("transformers.modeling_utils", _patch_models)
+    patches.replace(torch.hub, download_url_to_file=download_nothing)
+    patches.when_imported("timm.models._builder", _patch_timm)
+    patches.when_imported("transformers.configuration_utils", _patch_configs)
+    patches.when_imported("transformers.modeling_utils", _patch_models)
 
 
 def _patch_timm(builder: Any) -> None:
-    builder.load_pretrained = lambda *args, **kwargs: channel.send(_REMARK)
+    patches.replace(builder, load_pretrained=lambda *args, **kwargs: channel.send(_REMARK))
 
 
 def _patch_configs(module: Any) -> None:
@@ -55,7 +54,7 @@ def _patch_configs(module: Any) -> None:
             config.save_pretrained(folder)
             return read(kind, folder, **kwargs)
 
-    module.PretrainedConfig.get_config_dict = classmethod(get_config_dict)
+    patches.replace(module.PretrainedConfig, get_config_dict=classmethod(get_config_dict))
 
 
 def _documented_config(name: str) -> Any:
@@ -83,4 +82,4 @@ def _patch_models(module: Any) -> None:
         channel.send(_REMARK)
         return kind._from_config(config, **{key: value for key, value in chosen.items() if value != "auto"}).eval()
 
-    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    patches.replace(module.PreTrainedModel, from_pretrained=classmethod(from_pretrained))

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchdoctor.source import effects, reading, syntax
 from torchdoctor.source.paths import is_library
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, patches
 
 # For each file, why each of its names is missing. `*` stands for those that a failed `import *` would have bound.
 _missing: dict[str, dict[str, BaseException]] = {}
@@ -33,12 +33,9 @@ def execute(statement: ast.stmt, file: str, namespace: dict[str, Any]) -> None:
 
 
 def install() -> None:
-    real = importlib.machinery.SourceFileLoader.exec_module
-
-    def exec_module(loader: Any, module: ModuleType) -> None:
+    @patches.around(importlib.machinery.SourceFileLoader, "exec_module")
+    def exec_module(real: Any, loader: Any, module: ModuleType) -> Any:
         return real(loader, module) if is_library(loader.path) else _run_tolerantly(loader.path, module)
-
-    importlib.machinery.SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
 
 
 def why_missing(error: BaseException) -> BaseException | None:

@@ -16,7 +16,7 @@ from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.providers.guess.search import Outcome, furthest
 from torchdoctor.worker.subject import signatures
 from torchdoctor.worker.tracing import layers, sites
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
 
 _STAND_IN = re.compile(r"torch\.randn\(|passthrough\(\)|nn\.Linear\(")

@@ -12,7 +12,8 @@ from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses import graphs, growth
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.tracing import holdings, layers, sites
-from torchdoctor.worker.tracing.events import place_of, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import place_of
 
 MAX_REMEMBERED = 10_000
 

@@ -6,6 +6,7 @@ later backward uses, as with an episode's log-probabilities, was kept for a reas
 
 import bisect
 import itertools
+import math
 import re
 import statistics
 from collections import Counter, deque
@@ -27,7 +28,7 @@ from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.scopes import Binding
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.uses import Use
-from torchdoctor.worker.tracing import holdings, layers, sites
+from torchdoctor.worker.tracing import containers, holdings, layers, sites
 from torchdoctor.worker.tracing.storages import facts, ledger
 
 MIN_GRAPHS = 3
@@ -161,22 +162,12 @@ def _is_due(count: int) -> bool:
 
 
 def _with_graphs(value: Any) -> list[torch.Tensor]:
-    found, pending = [], [value]
-    for _ in range(MAX_VISITS):
-        if not pending:
-            break
-        item = pending.pop()
-        if issubclass(type(item), torch.Tensor):
-            found += [item] if item.grad_fn is not None else []
-        elif isinstance(item, list | tuple):
-            pending += item[-MAX_ITEMS:]
-        elif isinstance(item, dict):
-            pending += itertools.islice(reversed(dict.values(item)), MAX_ITEMS)
-        elif isinstance(item, deque):  # a short window stops growing at once; a replay buffer does not
-            pending += itertools.islice(reversed(item), 0 if (item.maxlen or 1e9) <= MAX_VISITS else MAX_ITEMS)
-        elif not isinstance(item, nn.Module | str | int | float) and holdings.is_users_object(item):
-            pending += vars(item).values() if type(item).__dictoffset__ else ()
-    return found
+    """Newest first. A short window stops growing at once; a replay buffer does not."""
+    items = list(itertools.islice(containers.walk(value, holdings.is_users_object, newest=MAX_ITEMS), MAX_VISITS))
+    windows = (item for item in items if type(item) is deque and (item.maxlen or math.inf) <= MAX_VISITS)
+    bounded = {id(item) for window in windows for item in containers.walk(window)}
+    tensors = (item for item in items[::-1] if issubclass(type(item), torch.Tensor) and id(item) not in bounded)
+    return [tensor for tensor in tensors if tensor.grad_fn is not None]
 
 
 def _growing_line(binding: Binding, tensors: list[torch.Tensor], files: list[str]) -> Span | None:

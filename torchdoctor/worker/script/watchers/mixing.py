@@ -32,7 +32,8 @@ from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.subject import step, subject
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import holdings, layers
-from torchdoctor.worker.tracing.events import Call, tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 SAMPLES = (5, 7)  # primes, of which one is no other axis's size

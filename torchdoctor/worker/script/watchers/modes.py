@@ -21,7 +21,8 @@ from torchdoctor.worker.script.models import is_loaded
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.uses import Use
 from torchdoctor.worker.tracing import layers, sites
-from torchdoctor.worker.tracing.events import Call, place_of, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import Call, place_of
 from torchdoctor.worker.tracing.storages import ledger
 
 DROPOUT, BATCH_NORM = "dropout", "batch norm"

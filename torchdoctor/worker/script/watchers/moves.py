@@ -17,6 +17,7 @@ from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.storages import facts, operand
+from torchdoctor.worker.tracing.tracer import tracer
 
 _MOVES = {"to", "cuda", "cpu"}
 _UPDATES = ("_foreach", "_fused", "add", "mul", "lerp")  # a closure runs the model inside the step too
@@ -64,7 +65,7 @@ class Moves(Watcher):
                     return seen
             built = sites.span_of(layers.construction_of(model).site)
             return replace(seen, holder=Holder("registered", layers.path_of(model), None, built))
-        optimizer = self.loop.updates.stepping
+        optimizer = tracer.running.optimizer
         if optimizer and seen.operation.name.startswith(_UPDATES) and not forward:  # its state is older than the move
             built = sites.span_of(self.loop.updates.optimizers.get(optimizer))
             return replace(seen, source=Operation("optimizer", built))

@@ -16,7 +16,8 @@ from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.values import is_readable
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Call, Op, place_of, tensors_within
+from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.tracing.events import Call, Op, place_of
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import failed_calls, unobserved
 

@@ -8,7 +8,7 @@ import torch
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.weightless.cuda import attention, fused, recurrent
 
 _Choice = Callable[..., Any]  # it returns NotImplemented where CUDA would do as the CPU does

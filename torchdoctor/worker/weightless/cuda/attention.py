@@ -13,7 +13,7 @@ from torch.nn import functional
 from torchdoctor.records.units import rounded_up
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.weightless.cuda.results import fill
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.weightless.cuda.results import fill
 
 

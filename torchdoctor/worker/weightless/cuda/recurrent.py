@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchdoctor.worker import compat
-from torchdoctor.worker.tracing.events import tensors_in
+from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.weightless.cuda.results import fill
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
