@@ -193,7 +193,7 @@ def test_a_forward_that_only_raises_is_left_to_run(target):
 
 def test_a_nan_from_a_guessed_argument_is_no_finding(target, outcome):
     assert target("schedule.py")["status"] == "partial"
-    assert "the guessed arguments give NaN in `sqrt` (line 8)" in target("schedule.py")["reason"]
+    assert "the guessed arguments give NaN in the constructor at schedule.py:8" in target("schedule.py")["reason"]
     assert "schedule.py" not in {finding["file"] for finding in outcome[1]["findings"]}
 
 

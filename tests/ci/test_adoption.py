@@ -14,9 +14,9 @@ from torchdoctor import config
 from torchdoctor.diagnosis import baseline
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.allocations import AllocationLog, Block, Traced
-from torchdoctor.records.common import Operation, UsageError
+from torchdoctor.records.common import Operation, Span, UsageError
 from torchdoctor.records.job import Options
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 
 pytestmark = pytest.mark.usefixtures("project")
 GUILTY = "        return self.head(hidden.data)\n"
@@ -78,7 +78,7 @@ def test_an_idle_comment_gets_a_note(comment, words):
 
 def test_a_comment_is_not_called_idle_by_a_run_that_could_not_tell():
     write("model.py", f"{MENDED.rstrip()}  {IGNORE}\n")
-    assert not diagnose(evidence("model.py", Gap("it timed out"))).findings
+    assert not diagnose(evidence("model.py", Gap("timeout", detail="after 1 s"))).findings
     assert not diagnose(evidence(name="Other")).findings
     assert not diagnose(command="run").findings
     write("model.py", f"{MODEL.rstrip()}  {IGNORE}\n")
@@ -119,7 +119,7 @@ def stored():
 def test_only_new_findings_fail():
     write("model.py", MODEL)
     assert judged(update=True).exit_status == 0
-    assert stored()["version"] == 1
+    assert stored()["version"] == 2
     write("model.py", "\n\n" + MODEL)
     report = judged()
     assert (report.exit_status, len(report.hidden.baselined)) == (0, 1)
@@ -152,11 +152,21 @@ def test_an_update_keeps_what_it_did_not_look_at_and_drops_what_has_gone():
     ]
 
 
-def test_only_the_same_gap_is_excused():
+def test_only_the_same_gap_is_accepted():
     write("model.py", MENDED)
-    judged(evidence("model.py", Gap("OSError at src/model.py:7: no weights")), update=True)
-    assert judged(evidence("model.py", Gap("OSError at model.py:19: no weights"))).exit_status == 0
-    assert judged(evidence("model.py", Gap("it needs `timm`, which is not installed"))).exit_status == 2
+    judged(evidence("model.py", Gap("exception", "OSError", "no weights", Span("src/model.py", 7))), update=True)
+    assert judged(evidence("model.py", Gap("exception", "OSError", "reworded", Span("model.py", 19)))).exit_status == 0
+    assert judged(evidence("model.py", Gap("missing-package", "timm", "timm"))).exit_status == 2
+
+
+def test_a_fourth_gap_counts_and_can_be_accepted():
+    write("model.py", MENDED)
+    gaps = [Gap("missing-package", name, name) for name in "abcd"]
+    judged(evidence("model.py", *gaps[:3]), update=True)
+    report = judged(evidence("model.py", *gaps))
+    assert report.exit_status == 2 and "and 1 more" in rendered(report, "json")
+    judged(evidence("model.py", *gaps), update=True)
+    assert judged(evidence("model.py", *gaps[::-1])).exit_status == 0
 
 
 def peaking_at(size):
@@ -208,7 +218,7 @@ def test_a_baseline_is_read_as_windows_saves_it(encoding):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ('{"version": 2}', "has version 2, and this torchdoctor reads 1"),
+        ('{"version": 3}', "has version 3, and this torchdoctor reads up to 2"),
         ("<<<<<<< HEAD\n", "is not a baseline"),
         ('{"name": "something else"}', "`version` must be a whole number"),
         ("[" * 100_000, "is not a baseline"),

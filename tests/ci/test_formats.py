@@ -16,7 +16,7 @@ from projects import FORMATS, HOSTILE_FILE, MODEL, diagnose, evidence, rendered,
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Family, Severity
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.reporters import charts
 
@@ -160,7 +160,7 @@ def test_junit_is_read_back_by_a_parser(hostile):
 def test_junit_fails_exactly_when_the_command_does(project):
     write("model.py", MODEL.replace(".data", ""))
     assert junit_cases(rendered(diagnose(), "junit"))[0] == [("check",)]
-    partial = evidence("model.py", Gap("it timed out"))
+    partial = evidence("model.py", Gap("timeout", detail="after 1 s"))
     assert junit_cases(rendered(diagnose(partial), "junit"))[0] == [("wholly checked", "Error")]
     allowed = diagnose(partial, policy=Policy(allow_unchecked=True))
     assert junit_cases(rendered(allowed, "junit"))[0] == [("wholly checked", "Skipped")]
@@ -235,7 +235,7 @@ def test_any_text_stays_text(one, other):
         (),
         Excerpt(1, (one,)),
     )
-    report = Report("check", (TargetReport(other, file, "partial", one),), (finding,), 1)
+    report = Report("check", (TargetReport(other, file, "partial", (Gap("unreadable", detail=one),)),), (finding,), 1)
     assert [name for name, _, _ in commands_in(rendered(report, "github"))] == ["error", "warning"]
     assert len(junit_cases(rendered(report, "junit"))[0]) == 2
     assert markdown_page(rendered(report, "markdown")).tags <= MARKDOWN_TAGS

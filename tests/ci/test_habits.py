@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from torchdoctor import __version__
 from torchdoctor.cli import application, terminal
 from torchdoctor.records.common import UsageError
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.reporters.formats import text
 
 app = application()
@@ -104,8 +104,8 @@ def test_a_narrow_terminal_still_shows_the_marked_code(on_terminal, monkeypatch,
 def test_quiet_prints_only_what_is_wrong(project):
     write("model.py", MODEL.replace(".data", ""))
     assert rendered(replace(diagnose(), detail="quiet"), "text") == ""
-    assert "it timed out" in rendered(
-        replace(diagnose(evidence("model.py", Gap("it timed out"))), detail="quiet"), "text"
+    assert "timed out" in rendered(
+        replace(diagnose(evidence("model.py", Gap("timeout", detail="after 1 s"))), detail="quiet"), "text"
     )
     write("model.py", MODEL)
     assert rendered(replace(diagnose(), detail="quiet"), "text").startswith("error[gradient-cut]")

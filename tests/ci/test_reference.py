@@ -27,7 +27,9 @@ def test_every_setting_and_format():
 
 
 def test_every_json_field():
-    files = (ROOT / "torchdoctor" / "reporters" / name for name in ("formats/json.py", "plan_json.py", "course.py"))
+    files = (
+        ROOT / "torchdoctor" / "reporters" / name for name in ("formats/json.py", "plan_json.py", "run_summary.py")
+    )
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
     keys = {
         key.value for node in nodes if isinstance(node, ast.Dict) for key in node.keys if isinstance(key, ast.Constant)

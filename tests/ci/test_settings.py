@@ -156,7 +156,7 @@ def test_init_adds_to_a_file_and_changes_none_of_it(project, before):
     ]
     file = project / "pyproject.toml"
     file.write_bytes(before)
-    scaffold.append(file, scaffold.table(["."], found, "t4", None))
+    scaffold.append(file, scaffold.table(["."], [(each, each.reason) for each in found], "t4", None))
     after, settings = file.read_bytes(), config.load()
     assert after.startswith(before) and after.count(b"\r\n") in (0, after.count(b"\n"))
     assert [vars(listed) for listed in settings.targets] == [

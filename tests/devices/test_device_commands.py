@@ -23,7 +23,7 @@ def unsimulated():
     [
         pytest.param("triton_kernel", "the Triton kernel `double_kernel` needs a real GPU", marks=needs_triton),
         ("inline_extension", "the CUDA extension `fused_relu` needs a real GPU"),
-        ("asserts_cuda", "it takes only CUDA tensors"),
+        ("asserts_cuda", "code that takes only CUDA tensors"),
         ("falls_back", "the operator `falls_back::relu` needs a real GPU"),
     ],
 )
@@ -61,7 +61,7 @@ def test_a_probe_that_needs_what_torch_lacks_is_skipped_by_name(tmp_path):
     report = torchdoctor("check", FIXTURES / "check/half-overflow/faulty.py", *flags, env=environment).json
     (target,) = report["targets"]
     assert (target["status"], report["findings"]) == ("partial", [])
-    assert target["reason"].startswith("float16 was not checked")
+    assert target["reason"].startswith("float16 could not run")
     assert "lacks `torch._C._dispatch_tls_set_dispatch_key_included`" in target["reason"]
 
 

@@ -42,7 +42,7 @@ def complain(text, *placed):
 def test_a_mismatch_names_the_tensor_that_was_left_behind(text):
     (seen,), reason = complain(text, ((2,), "cuda:0"), ((), "cpu"), ((3,), "cpu"))
     assert isinstance(seen, Mismatch) and (seen.stray.device, seen.stray.shape) == ("cpu", (3,))
-    assert reason == "the device refused `add`"
+    assert (reason.code, reason.detail) == ("device-refused", "add")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ import torch
 from torchdoctor.diagnosis import findings
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Options, Recipe, Target
-from torchdoctor.records.progress import Gap, Remark
+from torchdoctor.records.progress import Remark
+from torchdoctor.records.reasons import Gap
+from torchdoctor.reporters import reasons
 from torchdoctor.worker import channel
 from torchdoctor.worker.probes import hardware
 from torchdoctor.worker.probes.agreement import Side
@@ -30,7 +32,7 @@ def compare(target):
     evidence = Evidence(target, Options(devices=("cpu",)), tuple(Observed("cpu", each) for each in seen))
     return {
         "findings": [[f.at.line, f.severity.value, f.rule, f.message] for f in findings.of(evidence)],
-        "said": [*(remark.text for remark in evidence.of(Remark)), *(gap.reason for gap in evidence.of(Gap))],
+        "said": [reasons.words(said) for said in (*evidence.of(Remark), *evidence.of(Gap))],
     }
 
 

@@ -14,6 +14,7 @@ from torchdoctor.planning import judgement
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.plan import Plan
 from torchdoctor.records.scenario import Scenario
+from torchdoctor.reporters import reasons
 from torchdoctor.supervisor.pool import Pool
 from torchdoctor.supervisor.tracing import Workers
 
@@ -127,18 +128,18 @@ def test_a_torchrun_script_is_traced_as_its_first_rank(workers):
     job = Job("trace-script", Target(str(FOLDER / "ranks.py")), Options(("cuda",), steps=2), "cuda")
     plan = planned(workers, job, gpus=4)
     assert plan.memory.breakdown.gradients == pytest.approx(2 * plan.parameter_bytes, rel=0.001)
-    assert "give --gpus" in planned(workers, job).reason
+    assert "give --gpus" in reasons.words(planned(workers, job).reason)
 
 
 def test_a_script_that_keeps_growing_has_no_verdict(workers):
-    assert "grows by 16.00 MiB" in script(workers, "cuda", "--keep").reason
+    assert "grows by 16.00 MiB" in reasons.words(script(workers, "cuda", "--keep").reason)
 
 
 @pytest.mark.parametrize(("arguments", "words"), [(["cpu"], "never moves to cuda"), ([], "IndexError")])
 def test_a_script_that_shows_nothing_has_no_plan(workers, arguments, words):
     plan = script(workers, *arguments)
     assert plan.memory is None
-    assert words in plan.reason
+    assert words in reasons.words(plan.reason)
 
 
 @pytest.mark.slow

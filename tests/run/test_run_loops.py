@@ -8,7 +8,7 @@ import threading
 import pytest
 from command import FIXTURES
 from expectations import expected_in
-from watched import findings_in, job_for, reports_of
+from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
 from torchdoctor import system
 from torchdoctor.records.units import GIB, MIB
@@ -170,7 +170,7 @@ def test_an_endless_loop_stops_at_the_limit(name, kind, updaters, backwards, rep
 def test_validation_and_the_second_epoch_are_reached(name, epochs, is_cut, reports):
     (target,) = reports[name].targets
     assert (target.status, target.run.epochs, target.run.validations) == ("checked", epochs, epochs - 1)
-    assert any("cut short" in remark for remark in target.remarks) == is_cut
+    assert ("cut short" in remarks_of(target)) == is_cut
 
 
 def test_the_limit_cannot_be_caught_and_runs_no_closing_save(reports):
@@ -203,7 +203,7 @@ def test_only_the_device_counts_against_the_budget(name, rules, reports):
 def test_a_bad_end_keeps_what_was_seen(name, rules, reason, reports):
     (target,) = reports[name].targets
     assert (target.status, len(target.run.steps)) == ("partial", 2)
-    assert [finding.rule for finding in reports[name].findings] == rules and reason in target.reason
+    assert [finding.rule for finding in reports[name].findings] == rules and reason in reason_of(target)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_bad_end_keeps_what_was_seen(name, rules, reason, reports):
 )
 def test_an_obstacle_is_neither_a_fault_nor_a_pass(name, reason, reports):
     assert (reports[name].exit_status, reports[name].findings) == (2, ())
-    assert reason in reports[name].targets[0].reason
+    assert reason in reason_of(reports[name].targets[0])
 
 
 def test_only_the_allowed_script_reaches_the_server(reports, server):
@@ -229,7 +229,7 @@ def test_only_the_allowed_script_reaches_the_server(reports, server):
 
 def test_writes_are_diverted_read_back_and_listed(reports, root):
     (target,), folder = reports["writes"].targets, root / "writes"
-    assert target.status == "checked", target.reason
+    assert target.status == "checked", reason_of(target)
     assert target.run.writes == tuple(str(folder / name) for name in ("out/model.pt", "out/all.tar", "precious"))
     assert sorted(os.listdir(folder)) == ["precious", "train.py"] and (folder / "precious").read_text() == "kept"
 
@@ -242,7 +242,7 @@ def test_allowed_writes_reach_the_disk_even_from_a_file_left_open(reports, root)
 def test_a_refused_native_write_names_the_flag(reports, root):
     if (root / "native write" / "runs.db").exists():
         pytest.skip("this system cannot stop native writes")
-    assert "--allow-writes" in reports["native write"].targets[0].reason
+    assert "--allow-writes" in reason_of(reports["native write"].targets[0])
 
 
 @on_linux

@@ -3,7 +3,7 @@
 import pytest
 from command import FIXTURES
 from expectations import expected_in
-from watched import findings_in, job_for, reports_of
+from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
 FILES = sorted((FIXTURES / "run").rglob("*.py"))
 pytestmark = pytest.mark.xdist_group("run-rules")
@@ -20,7 +20,7 @@ def reports(request):
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_script(path, reports):
     (target,) = reports[path].targets
-    assert findings_in(reports[path]) == expected_in(path), target.reason
-    assert "could not" not in " ".join((target.reason or "", *target.remarks))
+    assert findings_in(reports[path]) == expected_in(path), reason_of(target)
+    assert "could not" not in reason_of(target) + remarks_of(target)
     if not path.stem.startswith("faulty"):
-        assert target.status == "checked", target.reason
+        assert target.status == "checked", reason_of(target)

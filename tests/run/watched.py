@@ -3,6 +3,7 @@
 from torchdoctor import diagnosis
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.job import Job, Options, Script
+from torchdoctor.reporters import reasons
 from torchdoctor.source import scripts
 from torchdoctor.supervisor import running
 
@@ -20,3 +21,11 @@ def reports_of(jobs):
 
 def findings_in(report):
     return sorted((finding.at.line, finding.severity.value, finding.rule) for finding in report.findings)
+
+
+def reason_of(target):
+    return reasons.joined(target.reasons) or ""
+
+
+def remarks_of(target):
+    return " ".join(map(reasons.words, target.remarks))

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 from torchdoctor import reporters
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Report
+from torchdoctor.reporters import reasons
 
 Whole = TypeVar("Whole", Report, PlanReport)
 
@@ -83,7 +84,7 @@ class CheckResult(_Result[Report]):
     @property
     def reason(self) -> str | None:
         """Why the status is not `checked`."""
-        return self._report.targets[0].reason
+        return reasons.joined(self._report.targets[0].reasons)
 
 
 class MemplanResult(_Result[PlanReport]):
@@ -115,4 +116,4 @@ class MemplanResult(_Result[PlanReport]):
     @property
     def reason(self) -> str | None:
         """Why there is no plan, or only a lower bound."""
-        return self._report.plans[0].reason
+        return reasons.joined([self._report.plans[0].reason])

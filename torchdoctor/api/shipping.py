@@ -68,7 +68,7 @@ class Shipment:
         (folder / live_model.SEARCH_PATH).write_text(json.dumps([os.path.abspath(entry) for entry in sys.path]))
         self._lines = [
             *_library_imports(self._model),
-            "from torchdoctor.worker.loading import live",
+            "from torchdoctor.worker.providers import live",
             f"model = live.restored({str(folder)!a})",
         ]
         if self._example is not None:
@@ -115,11 +115,7 @@ class Shipment:
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Span):
                 return call if leaf.file == stand_in else leaf
-            if leaf in self._lines:
-                return source
-            for line in range(len(self._lines), 0, -1):
-                leaf = leaf.replace(f"{shown(stand_in)}:{line}", f"{shown(call.file)}:{call.line}")
-            return leaf
+            return source if leaf in self._lines else leaf
 
         return _mapped(record, move)
 

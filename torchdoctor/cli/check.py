@@ -8,7 +8,7 @@ from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
 from torchdoctor.config import values
 from torchdoctor.records.job import DEVICES, Options
-from torchdoctor.supervisor import checking
+from torchdoctor.supervisor import checking, interrupts
 
 
 def check(
@@ -77,8 +77,9 @@ def check(
         presets=settings.presets(),
     )
     values.check_autocast(autocast, chosen.devices)
-    with destinations.progress(settings) as show:
-        evidence = checking.gather(settings.expand(targets or ()), chosen, show)
-    report = diagnosis.diagnose("check", evidence, policy)
-    destinations.deliver(report)
+    with interrupts.deferred():
+        with destinations.progress(settings) as show:
+            evidence = checking.gather(settings.expand(targets or ()), chosen, show)
+        report = diagnosis.diagnose("check", evidence, policy)
+        destinations.deliver(report)
     raise typer.Exit(report.exit_status)

@@ -13,6 +13,7 @@ from torchdoctor.cli import options, terminal
 from torchdoctor.config import pyproject
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import Options
+from torchdoctor.reporters import reasons
 from torchdoctor.reporters.console import console_for, print_hanging, text
 from torchdoctor.source import repository
 from torchdoctor.source.paths import shown
@@ -53,7 +54,8 @@ def init(
             found = Workers(pool, show).find(expand(wanted), Options(("cpu",), timeout=timeout or Options.timeout))
         if not found:
             raise UsageError("no model was found, so nothing was written: name the file or folder that has them")
-        scaffold.append(file, scaffold.table(wanted, found, gpu, gpu_memory))
+        explained = [(outcome, reasons.joined([outcome.reason])) for outcome in found]
+        scaffold.append(file, scaffold.table(wanted, explained, gpu, gpu_memory))
         _list(found, console)
         _say(console, f"wrote [tool.torchdoctor] in {pyproject.NAME}", "bold green")
     path = repository.root() / scaffold.WORKFLOW
@@ -78,7 +80,7 @@ def _list(found: Sequence[Outcome], console: Console) -> None:
         model = outcome.job.target
         state = ("runs as its file says", "green")
         if outcome.reason:
-            state = (f"could not be run: {outcome.reason}", "yellow")
+            state = (f"could not be run: {reasons.words(outcome.reason)}", "yellow")
         elif any(given.source == "guess" for given in outcome.given):
             state = ("runs with guessed sizes: put yours in", "yellow")
         print_hanging(console, text(f"  {shown(model.file)}{f':{model.name}' if model.name else ''}  "), text(state))

@@ -17,6 +17,7 @@ from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES, Options, Script
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.source import scripts
+from torchdoctor.supervisor import interrupts
 
 MOST_STEPS = 1000
 
@@ -91,16 +92,19 @@ def memplan(
     scenario = scenarios.checked(replace(asked, strategy=strategy or asked.strategy), device, is_script=bool(run))
     steps = steps or (choices.SCRIPT_STEPS if run else choices.STEPS)
     chosen = Options((device,), True, True, steps, timeout or settings.timeout, init, tuple(inputs or ()), card=card)
-    with destinations.progress(settings) as show:
-        if run:
-            if init or inputs:
-                raise UsageError("--init and --input do not go with --run: the script makes its own model and inputs")
-            target, arguments = scripts.locate([run, *(targets or ())])
-            script = Script(arguments, scripts.accelerators(target, arguments))
-            report = planner.plan_script(target, script, chosen, scenario, show, policy.allow_unchecked)
-        else:
-            chosen = replace(chosen, presets=settings.presets())
-            report = planner.plan(targets or (), chosen, scenario, show, policy.allow_unchecked, settings.expand)
-    report = plans.judge(report, chosen, policy)
-    destinations.deliver(report)
+    with interrupts.deferred():
+        with destinations.progress(settings) as show:
+            if run:
+                if init or inputs:
+                    raise UsageError(
+                        "--init and --input do not go with --run: the script makes its own model and inputs"
+                    )
+                target, arguments = scripts.locate([run, *(targets or ())])
+                script = Script(arguments, scripts.accelerators(target, arguments))
+                report = planner.plan_script(target, script, chosen, scenario, show, policy.allow_unchecked)
+            else:
+                chosen = replace(chosen, presets=settings.presets())
+                report = planner.plan(targets or (), chosen, scenario, show, policy.allow_unchecked, settings.expand)
+        report = plans.judge(report, chosen, policy)
+        destinations.deliver(report)
     raise typer.Exit(report.exit_status)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -14,7 +13,7 @@ from torchdoctor.planning import planner
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.job import Options, Script, Target
 from torchdoctor.source import scripts
-from torchdoctor.supervisor import running
+from torchdoctor.supervisor import interrupts, running
 
 STEPS = 100
 
@@ -77,13 +76,10 @@ def run(
         card=card,
     )
     script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks))
-    try:
+    with interrupts.deferred():
         evidence = _gather(target, script, chosen, destinations.progress(settings), quiet, verbose)
-    except running.Interrupted as interrupted:
-        destinations.deliver(diagnosis.diagnose("run", [interrupted.evidence], replace(policy, update_baseline=False)))
-        raise
-    report = diagnosis.diagnose("run", [evidence], policy)
-    destinations.deliver(report)
+        report = diagnosis.diagnose("run", [evidence], policy)
+        destinations.deliver(report)
     raise typer.Exit(report.exit_status)
 
 
@@ -120,11 +116,7 @@ def _gather(
             last = data[-1:]
 
         try:
-            evidence = running.gather(target, script, chosen, show, echo)
-            try:
-                return planner.with_trace(evidence, script, show)
-            except KeyboardInterrupt:
-                raise running.Interrupted(evidence) from None
+            return planner.with_trace(running.gather(target, script, chosen, show, echo), script, show)
         finally:
             if last != b"\n":  # a progress bar that was stopped half way
                 print(file=sys.stderr)

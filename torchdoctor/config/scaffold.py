@@ -19,10 +19,12 @@ WORKFLOW = Path(".github", "workflows", "torchdoctor.yml")
 _REMOTE = re.compile(r"(https?://)(?:[^/@]*@)?([\w./:~+%-]+)")
 
 
-def table(targets: Sequence[str], found: Sequence[Outcome], gpu: str | None, gpu_memory: str | None) -> str:
+def table(
+    targets: Sequence[str], found: Sequence[tuple[Outcome, str | None]], gpu: str | None, gpu_memory: str | None
+) -> str:
     """Only guesses are written down. What a file itself says of its model is read from it at every run."""
     entries = [f"{_quoted(_portable(target))}," for target in targets]
-    entries += [line for outcome in found for line in _entry(outcome)]
+    entries += [line for outcome, reason in found for line in _entry(outcome, reason)]
     budget = [f"{key} = {_quoted(value)}" for key, value in (("gpu", gpu), ("gpu-memory", gpu_memory)) if value]
     lines = [
         "[tool.torchdoctor]",
@@ -41,7 +43,7 @@ def _portable(target: str) -> str:
     return shown(target) if Path(target).is_absolute() or Path(target).exists() else target
 
 
-def _entry(outcome: Outcome) -> Iterator[str]:
+def _entry(outcome: Outcome, reason: str | None) -> Iterator[str]:
     model = outcome.job.target
     guesses = {given.what: given.values for given in outcome.given if given.source == "guess" and given.values}
     fields = [f"target = {_quoted(shown(model.file) + (f':{model.name}' if model.name else ''))}"]
@@ -50,8 +52,8 @@ def _entry(outcome: Outcome) -> Iterator[str]:
     if "input" in guesses:
         fields.append(f"inputs = [{', '.join(map(_quoted, guesses['input']))}]")
     entry = f"{{ {', '.join(fields)} }},"
-    if outcome.reason:
-        yield f"# Could not be run: {''.join(c if c.isprintable() else ' ' for c in outcome.reason)[:200]}"
+    if reason:
+        yield f"# Could not be run: {''.join(c if c.isprintable() else ' ' for c in reason)[:200]}"
         yield f"# {entry}"
     elif len(fields) > 1:
         yield "# Guessed: put in the sizes that you train with."

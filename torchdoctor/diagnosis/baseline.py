@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torchdoctor.diagnosis import baseline_v1
 from torchdoctor.diagnosis.identity import Identity
 from torchdoctor.records.baseline import Footprint
 from torchdoctor.records.common import UsageError
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.source import reading, repository
 from torchdoctor.source.paths import is_source, shown
 
 NAME = "torchdoctor-baseline.json"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 64 * MIB
 
 Key = tuple[str, str, str]  # the file, the target's name, and the command
@@ -28,16 +30,15 @@ class Entry:
     """What was accepted of one target."""
 
     findings: tuple[Identity, ...] = ()
-    gap: str | None = None
+    gaps: frozenset[str] = frozenset()
     footprint: Footprint | None = None
 
-    def excuses(self, reason: str | None) -> bool:
-        """The same gap, wherever its line has moved to and whichever folder its file is seen from."""
-        return bool(reason and self.gap) and _without_places(reason or "") == _without_places(self.gap or "")
+    def accepts(self, reasons: Iterable[Reason]) -> bool:
+        return bool(keys := gap_keys(reasons)) and keys <= self.gaps
 
 
-def _without_places(reason: str) -> list[str]:
-    return sorted(re.sub(r"\d+", "", word.rpartition("/")[2]).strip(";") for word in reason.split())
+def gap_keys(reasons: Iterable[Reason]) -> frozenset[str]:
+    return frozenset(key for reason in reasons for key in reason.identity())
 
 
 def key_of(file: str, name: str, command: str) -> Key:
@@ -96,9 +97,9 @@ def load(path: Path) -> Baseline:
             raise UsageError(f"{name} is over the limit of {format_size(MAX_BYTES)} for a baseline")
         document = json.loads(path.read_bytes())
         version = _field(document, "version", int)
-        if version != VERSION:
-            raise UsageError(f"{name} has version {version}, and this torchdoctor reads {VERSION}: upgrade it")
-        return Baseline(path, dict(_entry(item, path.parent) for item in _field(document, "targets", list)))
+        if not 1 <= version <= VERSION:
+            raise UsageError(f"{name} has version {version}, and this torchdoctor reads up to {VERSION}: upgrade it")
+        return Baseline(path, dict(_entry(item, path.parent, version) for item in _field(document, "targets", list)))
     except FileNotFoundError:
         raise UsageError(f"there is no baseline at {name}: write one with --update-baseline") from None
     except OSError as error:
@@ -118,7 +119,7 @@ def _field(item: Any, name: str, kind: type[Value], optional: bool = False) -> V
     return value
 
 
-def _entry(item: Any, folder: Path) -> tuple[Key, Entry]:
+def _entry(item: Any, folder: Path, version: int) -> tuple[Key, Entry]:
     def file_of(part: Any) -> str:
         return os.path.realpath(folder / _field(part, "file", str))
 
@@ -138,7 +139,9 @@ def _entry(item: Any, folder: Path) -> tuple[Key, Entry]:
         sizes = tuple((path, _field(modules, path, int)) for path in modules)
         footprint = Footprint(_field(memory, "peak_bytes", int), sizes, tuple(map(str, _field(memory, "given", list))))
     key = file_of(item), _field(item, "name", str), _field(item, "command", str)
-    return key, Entry(findings, _field(item, "gap", str, optional=True) or None, footprint)
+    if version == 1:
+        return key, Entry(findings, baseline_v1.gap_keys(_field(item, "gap", str, optional=True)), footprint)
+    return key, Entry(findings, frozenset(map(str, _field(item, "gaps", list))), footprint)
 
 
 def _entry_as_json(key: Key, entry: Entry, folder: Path) -> dict[str, Any]:
@@ -148,7 +151,7 @@ def _entry_as_json(key: Key, entry: Entry, folder: Path) -> dict[str, Any]:
         "file": repository.path_from(folder, file),
         "name": name,
         "command": command,
-        "gap": entry.gap,
+        "gaps": sorted(entry.gaps),
         "findings": list(_findings_as_json(entry.findings, folder)),
         "memory": footprint
         and {"peak_bytes": footprint.peak, "given": footprint.given, "modules": dict(sorted(footprint.modules))},

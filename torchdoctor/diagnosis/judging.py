@@ -11,7 +11,9 @@ from torchdoctor.records.baseline import Comparison, Footprint
 from torchdoctor.records.common import Observation
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.fault import Severity
+from torchdoctor.records.progress import Remark
 from torchdoctor.records.report import Finding, Hidden, Report, TargetReport
+from torchdoctor.supervisor import interrupts
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Case:
     target: TargetReport
     findings: list[Finding]
     suppressed: list[Finding] = field(default_factory=list)
-    binding: bool = False  # no baseline excuses its findings or its gap
+    binding: bool = False  # no baseline accepts its findings or its gap
 
     @property
     def key(self) -> baseline.Key:
@@ -41,7 +43,7 @@ class Case:
 
 
 def conclude(command: str, cases: Sequence[Case], policy: Policy) -> Report:
-    known, updating = policy.baseline, policy.update_baseline and bool(cases)
+    known, updating = policy.baseline, policy.update_baseline and bool(cases) and not interrupts.requested.is_set()
     if known and updating:
         known = _record(cases, known, policy)
         known.save()
@@ -77,7 +79,7 @@ def _footprint(target: TargetReport) -> Footprint | None:
 
 
 def _compare(case: Case, entry: Entry, policy: Policy) -> None:
-    target = case.target = replace(case.target, gap_in_baseline=entry.excuses(case.target.reason))
+    target = case.target = replace(case.target, gap_in_baseline=entry.accepts(case.target.reasons))
     before, now = entry.footprint, _footprint(target)
     if before and now:
         shares = target.memory.tensor_modules if target.memory else ()
@@ -87,7 +89,7 @@ def _compare(case: Case, entry: Entry, policy: Policy) -> None:
         case.target = replace(target, growth=growth, outgrown=case.apply("memory-growth", seen, policy))
     elif policy.max_growth is not None:
         why = "the baseline has no peak for it (--update-baseline records one)" if now else "its peak is unknown"
-        case.target = replace(target, remarks=(*target.remarks, f"its growth was not checked: {why}"))
+        case.target = replace(target, remarks=(*target.remarks, Remark(f"its growth was not checked: {why}")))
 
 
 def _record(cases: Sequence[Case], known: Baseline, policy: Policy) -> Baseline:
@@ -97,7 +99,8 @@ def _record(cases: Sequence[Case], known: Baseline, policy: Policy) -> Baseline:
     for case in cases:
         loud = tuple(identities[cause_of(found)] for found in case.findings if found.severity is not Severity.NOTE)
         footprint = _footprint(case.target) or known.entries.get(case.key, Entry()).footprint
-        entries[case.key] = Entry(footprint=footprint) if case.binding else Entry(loud, case.target.reason, footprint)
+        gaps = baseline.gap_keys(case.target.reasons)
+        entries[case.key] = Entry(footprint=footprint) if case.binding else Entry(loud, gaps, footprint)
     return known.updated(entries, policy.selects)
 
 

@@ -37,7 +37,7 @@ def _case(plan: Plan, options: Options) -> judging.Case:
         plan.target,
         file,
         status,
-        plan.reason,
+        (plan.reason,) if plan.reason else (),
         plan.given,
         parameters=Parameters(plan.parameters or 0, plan.parameter_bytes or 0) if memory else None,
         peak_bytes=memory.allocated if memory else None,

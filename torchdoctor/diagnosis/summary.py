@@ -11,20 +11,21 @@ from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.job import Options
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
-from torchdoctor.records.progress import Finished, Gap, Given, OnDevice, Remark, Resolved
+from torchdoctor.records.progress import Finished, Given, OnDevice, Remark, Resolved
+from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
 from torchdoctor.records.structure import ModuleTree
 
 
 def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
-    reasons = list(dict.fromkeys(_reasons(evidence))) or [gap.reason for gap in evidence.of(Gap)]
+    reasons = list(dict.fromkeys(_reasons(evidence))) or list(evidence.of(Gap))
     plan, peak = judgement.of_evidence(evidence), evidence.first(StepPeak)
     memory = plan.memory if plan else None
     return TargetReport(
         name=evidence.name,
         file=evidence.target.file,
         status=_status(evidence, reasons),
-        reason="; ".join(reasons[:3]) or None,
+        reasons=tuple(reasons),
         given=attributed(tuple(dict.fromkeys(evidence.of(Given))), evidence.options),
         parameters=evidence.first(Parameters),
         peak_bytes=memory.allocated if memory else peak.size if peak else None,
@@ -34,7 +35,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         verdicts=tuple(_verdicts(evidence, findings)),
         spread=evidence.first(Spread) or evidence.first(NoSpread),
         run=evidence.first(RunSummary),
-        remarks=tuple(dict.fromkeys(remark.text for remark in evidence.of(Remark))),
+        remarks=tuple(dict.fromkeys(evidence.of(Remark))),
         at=evidence.target.at,
         tree=evidence.first(ModuleTree),
     )
@@ -46,20 +47,18 @@ def attributed(givens: tuple[Given, ...], options: Options) -> tuple[Given, ...]
     return tuple(replace(g, source="settings") if g.source == "flag" and not flagged[g.what] else g for g in givens)
 
 
-def _reasons(evidence: Evidence) -> Iterator[str]:
-    yield from (f"{raised.type} in {raised.during}" for raised in evidence.of(Raised))
-    for died in evidence.of(Died):
-        how = f"was killed by {died.signal}" if died.signal else f"exited with status {died.status}"
-        yield f"the process {how} while {died.during}"
-    yield from (gap.reason for gap in evidence.of(Gap) if not gap.minor)
+def _reasons(evidence: Evidence) -> Iterator[Reason]:
+    yield from (Reason("raised", raised.type, raised.during) for raised in evidence.of(Raised))
+    yield from (died.reason for died in evidence.of(Died))
+    yield from (gap for gap in evidence.of(Gap) if not gap.minor)
     if evidence.first(Resolved) and not evidence.first(Gap):
         for device in evidence.options.devices:
             seen = evidence.on(device)
             if not seen.first(Finished) and not seen.first(Died):
-                yield f"the probes on {device} did not finish"
+                yield Reason("unfinished", detail=f"the probes on {device}")
 
 
-def _status(evidence: Evidence, reasons: list[str]) -> Status:
+def _status(evidence: Evidence, reasons: list[Reason]) -> Status:
     if not reasons:
         return "checked"
     ran = evidence.first(Resolved) or evidence.first(Raised) or evidence.first(Parameters)

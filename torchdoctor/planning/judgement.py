@@ -12,6 +12,7 @@ from torchdoctor.planning import attribution, cards, replay
 from torchdoctor.records.allocations import Assumption, Confidence, Traced
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.plan import Host, Plan
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import MIB, format_size
 
@@ -59,13 +60,16 @@ def _remembered(traced: Traced, card: Card | None) -> Plan:
     return of(Plan("", None, traced.device, budget=card), traced)
 
 
-def unknown_part(traced: Traced) -> str | None:
-    return next((each.text for each in _of_the_trace(traced) if each.open_ended), None)
+def unknown_part(traced: Traced) -> Reason | None:
+    return next(
+        (Reason("no-plan", detail=each.text, cause=each.cause) for each in _of_the_trace(traced) if each.open_ended),
+        None,
+    )
 
 
 def _of_the_trace(traced: Traced) -> Iterator[Assumption]:
     if traced.stopped:
-        yield Assumption(f"the trace stopped early: {traced.stopped}", "low", open_ended=True)
+        yield Assumption("the trace stopped early", "low", open_ended=True, cause=traced.stopped)
     yield from traced.assumptions
     yield from _growth(traced)
 

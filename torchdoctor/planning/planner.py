@@ -11,6 +11,7 @@ from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.plan import Plan, PlanReport
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.scenario import AS_WRITTEN, SCRIPT_STEPS, Card, Scenario
 from torchdoctor.source import reading
 from torchdoctor.source.targets import expand
@@ -51,7 +52,7 @@ def plan_script(
     try:
         reading.parse(target.file)
     except reading.Unreadable as error:
-        found.reason = str(error)
+        found.reason = Reason("unreadable", detail=str(error))
     with Pool() as pool:
         planned = _plan(found, scenario, Workers(pool, progress))
     return PlanReport((planned,), exit_status([planned], allow_unchecked))
@@ -89,7 +90,7 @@ def _plan(found: Outcome, scenario: Scenario, workers: Workers) -> Plan:
     plan = Plan(name, file, job.device, target.at, scenario, card, given=tuple(found.given))
     outcome = found if found.reason else workers.trace(job, [scenario])[0]
     if outcome.traced is None:
-        return replace(plan, reason=outcome.reason or "the trace did not finish")
+        return replace(plan, reason=outcome.reason or Reason("unfinished", detail="the trace"))
     plan = judgement.of(plan, outcome.traced)
     if card is None or plan.fits is None:
         return plan
@@ -98,11 +99,11 @@ def _plan(found: Outcome, scenario: Scenario, workers: Workers) -> Plan:
 
 def _explored(plan: Plan, traced: Traced, card: Card, job: Job, workers: Workers) -> Plan:
     """Add the largest batch, and what would make it fit."""
-    gaps: list[str] = []
+    gaps: list[Reason] = []
 
     def trace(scenarios: Sequence[Scenario]) -> list[Traced | None]:
         outcomes = workers.trace(job, scenarios, again=True)
-        gaps.extend(outcome.reason for outcome in outcomes if outcome.reason and "--timeout" in outcome.reason)
+        gaps.extend(o.reason for o in outcomes if o.reason and o.reason.code in ("timeout", "interrupted"))
         return [o.traced if o.traced and not judgement.unknown_part(o.traced) else None for o in outcomes]
 
     def trace_batch(size: int) -> AllocationLog | None:
@@ -116,5 +117,5 @@ def _explored(plan: Plan, traced: Traced, card: Card, job: Job, workers: Workers
         situation = remedies.Situation(plan.scenario, traced, card, plan.max_batch, job.task == "trace-script")
         found, tried = remedies.search(situation, trace)
         plan = replace(plan, remedies=found, tried=tried)
-    cut_short = (Assumption(f"the search for what fits was cut short: {gap}") for gap in gaps[:1])
+    cut_short = (Assumption("the search for what fits was cut short", cause=gap) for gap in gaps[:1])
     return replace(plan, assumptions=(*plan.assumptions, *cut_short))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from torchdoctor.records.common import Observation, Operation
+from torchdoctor.records.reasons import Reason
 
 Kind = Literal["parameters", "gradients", "optimizer_state", "activations", "temporaries"]
 PhaseName = Literal["setup", "forward", "backward", "optimizer"]
@@ -41,6 +42,7 @@ class Assumption:
     text: str
     confidence: Confidence = "high"  # the most that a plan which rests on it deserves
     open_ended: bool = False  # a part of the peak is unknown, so the plan is a lower bound
+    cause: Reason | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Traced(Observation):
     host_bytes: int  # the most that tensors hold in the host's RAM
     assumptions: tuple[Assumption, ...]
     uses_bfloat16: bool = False
-    stopped: str | None = None  # the error that ended it early
+    stopped: Reason | None = None  # the error that ended it early
     batch: int | None = None  # None where it cannot be changed
     inputs: tuple[str, ...] = ()
     checkpointing: str | None = None  # the code that `--checkpointing` stood for

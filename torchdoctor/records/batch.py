@@ -1,6 +1,7 @@
 """Observations about how samples affect one another."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torchdoctor.records.common import Observation, Operation
 
@@ -41,4 +42,4 @@ class Spread(Observation):
 class NoSpread(Observation):
     """Why planting a NaN shows nothing for this model."""
 
-    reason: str
+    reason: Literal["no-batch", "not-finite", "reshaped", "stateful", "refused", "integers", "no-sample-axis"]

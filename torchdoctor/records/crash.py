@@ -1,8 +1,12 @@
 """Observations about code that did not return."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torchdoctor.records.common import Observation, Operand, Operation, Span
+from torchdoctor.records.reasons import Reason
+
+Phase = Literal["construction", "forward", "backward", "eval mode", "the script", "a DataLoader worker"]
 
 
 @dataclass(frozen=True)
@@ -11,7 +15,7 @@ class Raised(Observation):
 
     type: str
     text: str
-    during: str
+    during: Phase
     frames: tuple[Span, ...]  # the user's own, innermost first
     operation: Operation | None = None
     operands: tuple[Operand, ...] = ()
@@ -28,3 +32,9 @@ class Died(Observation):
     status: int | None
     during: str
     at: Span | None
+
+    @property
+    def reason(self) -> Reason:
+        if self.signal:
+            return Reason("killed", self.signal, self.during)
+        return Reason("exited", detail=f"{self.status} while {self.during}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torchdoctor.records.allocations import Assumption, Confidence, PhaseName
 from torchdoctor.records.common import Operation, Span
 from torchdoctor.records.progress import Given
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.report import Detail, Report
 from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
 
@@ -106,7 +107,7 @@ class Plan:
     scenario: Scenario = AS_WRITTEN
     budget: Card | None = None
     memory: Memory | None = None  # None when there is no plan
-    reason: str | None = None  # why there is no plan, or only a lower bound
+    reason: Reason | None = None  # why there is no plan, or only a lower bound
     given: tuple[Given, ...] = ()
     inputs: tuple[str, ...] = ()  # as traced, after `--batch` and `--seq-len`
     batch: int | None = None

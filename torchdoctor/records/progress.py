@@ -5,6 +5,7 @@ from typing import Literal
 
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.job import Recipe, Target
+from torchdoctor.records.reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,7 @@ class Remark(Observation):
     """Worth telling, and no fault of the user's."""
 
     text: str
-
-
-@dataclass(frozen=True)
-class Gap(Observation):
-    """A probe that applies could not run. With `total`, not even forward did."""
-
-    reason: str
-    total: bool = False
-    minor: bool = False  # likely to follow from another reason, and not worth telling beside one
+    cause: Reason | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Family, Related, Severity
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
-from torchdoctor.records.progress import Given
+from torchdoctor.records.progress import Given, Remark
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.structure import ModuleTree
 
 if TYPE_CHECKING:  # a plan's report holds one of these in turn
@@ -54,7 +55,7 @@ class TargetReport:
     name: str
     file: str
     status: Status
-    reason: str | None
+    reasons: tuple[Reason, ...]
     given: tuple[Given, ...] = ()
     parameters: Parameters | None = None
     peak_bytes: int | None = None
@@ -62,7 +63,7 @@ class TargetReport:
     repeats: Repeats | None = None
     verdicts: tuple[Verdict, ...] = ()
     spread: Spread | NoSpread | None = None
-    remarks: tuple[str, ...] = ()
+    remarks: tuple[Remark, ...] = ()
     run: RunSummary | None = None
     at: Span | None = None
     tree: ModuleTree | None = None

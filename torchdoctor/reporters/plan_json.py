@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import Memory, Plan, PlanReport, Request
+from torchdoctor.reporters import reasons
 from torchdoctor.source.paths import shown
 
 SCHEMA_VERSION = 1
@@ -23,7 +24,7 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "target": plan.target,
         "file": plan.file and shown(plan.file),
         "device": plan.device,
-        "reason": plan.reason,
+        "reason": reasons.joined([plan.reason]),
         "given": [{"what": given.what, "values": given.values, "source": given.source} for given in plan.given],
         "inputs": plan.inputs,
         "batch": plan.batch,
@@ -46,7 +47,7 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "smallest_cards": [card.name for card in plan.cards],
         "host": host and {"needed_bytes": host.needed, "memory_bytes": host.available},
         "confidence": memory and plan.confidence,
-        "assumptions": [assumption.text for assumption in plan.assumptions],
+        "assumptions": [reasons.words(assumption) for assumption in plan.assumptions],
         **_details(memory),
     }
 

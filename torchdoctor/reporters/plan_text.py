@@ -14,7 +14,7 @@ from rich.text import Text
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import Memory, Moment, Plan, PlanReport, Request
 from torchdoctor.records.units import count_of, format_size
-from torchdoctor.reporters import vitals
+from torchdoctor.reporters import reasons, vitals
 from torchdoctor.reporters.console import console_for, print_hanging, printable, text
 from torchdoctor.source.paths import is_library, shown
 
@@ -54,7 +54,7 @@ def _print_overview(report: PlanReport, console: Console) -> None:
 def verdict(plan: Plan) -> tuple[str, str]:
     """Words that follow the target's name, and their style."""
     if plan.memory is None:
-        return f"has no plan: {plan.reason}", "bold yellow"
+        return f"has no plan: {reasons.joined([plan.reason])}", "bold yellow"
     needs = f"needs {'at least ' if plan.reason else ''}{format_size(plan.memory.needed)}"
     guessed = " (with guessed sizes)" if any(given.source == "guess" for given in plan.given) else ""
     if plan.budget is None:
@@ -90,7 +90,7 @@ def _headed(heading: str, bodies: Iterator[Text]) -> Iterator[Row]:
 
 def _answers(plan: Plan) -> Iterator[Row]:
     if plan.memory and plan.reason:
-        yield "unknown", text((plan.reason, "yellow"))
+        yield "unknown", text((reasons.words(plan.reason), "yellow"))
     if plan.runs_out:
         yield from _headed("runs out", _request(plan.runs_out))
     if plan.max_batch is not None:
@@ -195,7 +195,7 @@ def _lines(memory: Memory) -> Iterator[Text]:
 
 def _assumptions(plan: Plan) -> Iterator[Row]:
     yield "confidence", text((plan.confidence, "" if plan.confidence == "high" else "yellow"))
-    listed = (assumption for assumption in plan.assumptions if assumption.text != plan.reason)
+    listed = (assumption for assumption in plan.assumptions if not plan.reason or assumption.text != plan.reason.detail)
     yield from _headed(
-        "assumes", (text((f"- {a.text}", "dim" if a.confidence == "high" else "yellow")) for a in listed)
+        "assumes", (text((f"- {reasons.words(a)}", "dim" if a.confidence == "high" else "yellow")) for a in listed)
     )

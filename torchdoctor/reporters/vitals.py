@@ -10,7 +10,7 @@ from torchdoctor.records.memory import Iterations
 from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import run_summary
+from torchdoctor.reporters import reasons, run_summary
 from torchdoctor.reporters.console import sparkline, text
 from torchdoctor.source import places
 
@@ -34,9 +34,9 @@ def rows(target: TargetReport) -> Iterator[Row]:
         yield "" if number else "devices", _verdict(verdict)
     if target.spread:
         yield from _spread(target.spread)
-    yield from (("note", text(remark)) for remark in target.remarks)
-    if target.reason:
-        yield target.status.replace("_", " "), text((target.reason, "yellow"))
+    yield from (("note", text(reasons.words(remark))) for remark in target.remarks)
+    if reason := reasons.joined(target.reasons):
+        yield target.status.replace("_", " "), text((reason, "yellow"))
 
 
 def given_rows(givens: tuple[Given, ...]) -> Iterator[Row]:
@@ -80,7 +80,7 @@ def _verdict(verdict: Verdict) -> Text:
 
 def _spread(spread: Spread | NoSpread) -> Iterator[Row]:
     if isinstance(spread, NoSpread):
-        yield "NaN spread", text((f"not shown: {spread.reason}", "dim"))
+        yield "NaN spread", text((f"not shown: {reasons.NO_SPREAD[spread.reason]}", "dim"))
         return
 
     def cells(flags: tuple[bool, ...]) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """What every format says in the same words. All of it is plain text, for each format to escape in its own way."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Severity
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import count_of
+from torchdoctor.reporters import reasons
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
@@ -39,9 +41,15 @@ def comment(finding: Finding, report: Report) -> list[str]:
     return [headline, *(f"note: {note}" for note in notes(finding, report)), f"help: {finding.help}"]
 
 
+def title(target: TargetReport) -> tuple[str, str]:
+    """A model's name and its file. A script, or a file that gave no model, has only the one."""
+    file = shown(target.file)
+    return (file, "") if target.name == os.path.basename(file) else (target.name, file)
+
+
 def gap(target: TargetReport) -> str:
     excused = " (as in the baseline)" if target.gap_in_baseline else ""
-    return f"`{target.name}` was {_GAPS[target.status]}{excused}: {target.reason}"
+    return f"`{target.name}` was {_GAPS[target.status]}{excused}: {reasons.joined(target.reasons)}"
 
 
 def gaps(report: Report) -> Iterator[tuple[TargetReport, Span]]:

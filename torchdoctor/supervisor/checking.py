@@ -7,7 +7,8 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Target
-from torchdoctor.records.progress import Finished, Found, Gap, Resolved, Stage, Withdrawn
+from torchdoctor.records.progress import Finished, Found, Resolved, Stage, Withdrawn
+from torchdoctor.records.reasons import Gap
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
 from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
@@ -25,7 +26,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
             try:
                 pool.submit(Job("survey", target, options, libraries=heavy_imports(parse(target.file))))
             except Unreadable as error:
-                seen[target].append(Observed(None, Gap(str(error), total=True)))
+                seen[target].append(Observed(None, Gap("unreadable", detail=str(error), total=True)))
         for job, observation in pool.results():
             if isinstance(observation, Found):
                 jobs = claims.jobs(job, observation.targets, "examine")
@@ -58,5 +59,5 @@ def _observed(job: Job, observation: Observation) -> list[Observed]:
     if isinstance(observation, Finished):
         return []
     if isinstance(observation, Died) and job.task == "size":
-        return [Observed(None, Gap("the training step could not be sized"))]
+        return [Observed(None, Gap("probe-failed", detail="the sizing of a step", cause=observation.reason))]
     return [Observed(None, observation)]

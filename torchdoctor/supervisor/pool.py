@@ -5,10 +5,9 @@ import pickle
 import shutil
 import signal
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from torchdoctor import system
 from torchdoctor.records import wire
@@ -16,10 +15,10 @@ from torchdoctor.records.common import Observation, WorkerError
 from torchdoctor.records.crash import Died
 from torchdoctor.records.job import Job, Target
 from torchdoctor.records.loop import Printed
-from torchdoctor.records.progress import Finished, Gap, Stage
+from torchdoctor.records.progress import Finished, Stage
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import MIB
-from torchdoctor.source import places
-from torchdoctor.supervisor import launcher
+from torchdoctor.supervisor import interrupts, launcher
 from torchdoctor.supervisor.stacks import innermost_user_frame
 
 POLL_SECONDS = 0.004
@@ -35,7 +34,6 @@ class _Running:
     pid: int | None = None
     stage: str = "starting"
     printed: int = 0  # how far its output has been read
-    unread: deque[Any] = field(default_factory=deque)
 
 
 class Pool:
@@ -65,6 +63,8 @@ class Pool:
     def results(self) -> Iterator[tuple[Job, Observation]]:
         clock = time.monotonic_ns()
         while self._waiting or self._running:
+            if interrupts.requested.is_set():
+                yield from self._abandon()
             self._fill()
             time.sleep(POLL_SECONDS)
             now = time.monotonic_ns()
@@ -77,12 +77,14 @@ class Pool:
             if self._running and (failure := self._launcher.failure()):
                 raise WorkerError(f"the worker could not start: {failure}")
 
-    def leftovers(self) -> Iterator[tuple[Job, Observation]]:
-        """What the jobs had sent, and `results` had not yet given, when it was interrupted."""
-        for running in self._running:
-            for record in *running.unread, *running.reader.receive():
-                if not isinstance(record, wire.Started | wire.Exited):
-                    yield running.job, record
+    def _abandon(self) -> Iterator[tuple[Job, Observation]]:
+        for running in list(self._running):
+            yield from ((running.job, seen) for seen in self._attend(running))
+            if running in self._running:
+                self._retire(running)
+                yield running.job, Gap("interrupted", detail=running.stage)
+        for target in list(self._waiting):
+            yield from ((job, Gap("interrupted", detail="waiting", minor=True)) for job in self._waiting.pop(target))
 
     def _fill(self) -> None:
         while self._waiting and len(self._running) < self._width:
@@ -99,10 +101,9 @@ class Pool:
             self._launcher.launch(folder)
 
     def _attend(self, running: _Running) -> Iterator[Observation]:
-        running.unread += running.reader.receive()
+        records = running.reader.receive()
         yield from _output(running)  # after the records, so that all that was printed before the last one is there
-        while running.unread:
-            record = running.unread.popleft()
+        for record in records:
             if isinstance(record, wire.Started):
                 running.pid = record.pid
                 continue
@@ -149,5 +150,4 @@ def _time_out(running: _Running, pid: int) -> Gap:
     system.ask_for_stack(pid)
     time.sleep(STACK_SECONDS)
     place = innermost_user_frame(running.folder, running.job.target)
-    where = f", at {places.file_and_line(place)}" if place else ""
-    return Gap(f"timed out after {running.job.options.timeout:g} s while {running.stage}{where} (--timeout)")
+    return Gap("timeout", detail=f"after {running.job.options.timeout:g} s while {running.stage}", at=place)

@@ -7,20 +7,13 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.loop import Diverted, FailedAfterCut, Interim, Printed, RunSummary, Step
-from torchdoctor.records.progress import Finished, Gap, OnDevice, Remark, Stage
+from torchdoctor.records.progress import OnDevice, Remark, Stage
+from torchdoctor.records.reasons import Gap
 from torchdoctor.supervisor.pool import Pool
 
 Progress = Callable[[str], None]
 Echo = Callable[[bytes], None]
 _RUN_AGAIN = Remark("the script failed after a DataLoader was cut short, so it was run again with whole epochs")
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl+C, with what had been seen by then."""
-
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__()
-        self.evidence = evidence
 
 
 @dataclass
@@ -31,7 +24,6 @@ class _Account:
     interim: dict[int, tuple[Observation, ...]] = field(default_factory=dict)
     steps: dict[int, Step] = field(default_factory=dict)
     writes: dict[str, None] = field(default_factory=dict)
-    stage: str = "starting"
 
     def add(self, observation: Observation) -> None:
         if isinstance(observation, Interim):
@@ -42,9 +34,7 @@ class _Account:
             self.steps[observation.number] = observation
         elif isinstance(observation, Diverted):
             self.writes[observation.path] = None
-        elif isinstance(observation, Stage):
-            self.stage = observation.name
-        else:
+        elif not isinstance(observation, Stage):
             self.seen.append(observation)
 
     def summary(self) -> RunSummary:
@@ -55,7 +45,7 @@ class _Account:
     def observations(self) -> Iterator[Observation]:
         yield self.summary()
         yield from self.seen
-        if len(self.steps) > 1 and any(isinstance(seen, Gap) and "--timeout" in seen.reason for seen in self.seen):
+        if len(self.steps) > 1 and any(isinstance(seen, Gap) and seen.code == "timeout" for seen in self.seen):
             yield Remark(f"--steps {len(self.steps) - 1} would end in time")
         for rank in sorted(self.interim):
             yield from (seen for seen in self.interim[rank] if not isinstance(seen, RunSummary))
@@ -64,13 +54,7 @@ class _Account:
 def gather(target: Target, script: Script, options: Options, progress: Progress, echo: Echo) -> Evidence:
     jobs = [Job("run", target, options, device, script=script) for device in options.devices]
     accounts = {job: _Account() for job in jobs}
-    try:
-        _perform(accounts, 1, progress, echo)
-    except KeyboardInterrupt:
-        for account in accounts.values():
-            if Finished() not in account.seen:
-                account.add(Gap(f"interrupted while {account.stage}"))
-        raise Interrupted(_evidence(accounts)) from None
+    _perform(accounts, 1, progress, echo)
     return _evidence(accounts)
 
 
@@ -83,9 +67,10 @@ def gather_each(jobs: Sequence[Job], width: int | None = None) -> list[Evidence]
 
 def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progress, echo: Echo) -> None:
     asked_as = {job: job for job in accounts}
-
-    def take(results: Iterator[tuple[Job, Observation]]) -> None:
-        for job, observation in results:
+    with Pool(width) as pool:
+        for job in accounts:
+            pool.submit(job)
+        for job, observation in pool.results():
             if isinstance(observation, Printed):
                 echo(observation.data)
             elif isinstance(observation, FailedAfterCut) and job in asked_as:
@@ -98,22 +83,13 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
             if isinstance(observation, Stage):
                 progress(observation.name)
 
-    with Pool(width) as pool:
-        for job in accounts:
-            pool.submit(job)
-        try:
-            take(pool.results())
-        except KeyboardInterrupt:
-            take(pool.leftovers())
-            raise
-
 
 def _evidence(accounts: dict[Job, _Account]) -> Evidence:
     observed, devices = [], []
     for job, account in accounts.items():
         device, observations = job.device, list(account.observations())
         if not account.interim and not account.seen:
-            observations.append(Gap(f"the time was spent before the script could run on {device} (--timeout)"))
+            observations.append(Gap("timeout", detail=f"before the script could run on {device}"))
         elif not account.summary().on_accelerator and account.summary().ending != "stopped" and device != "cpu":
             if job.options.devices_chosen:
                 observations.append(Remark(f"the script never moves anything to {device}, so it ran on the CPU"))

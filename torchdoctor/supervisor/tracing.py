@@ -7,7 +7,8 @@ from torchdoctor.records.allocations import Traced
 from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
 from torchdoctor.records.job import Job, Options, Target
-from torchdoctor.records.progress import Found, Gap, Given, Resolved, Stage
+from torchdoctor.records.progress import Found, Given, Resolved, Stage
+from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
 from torchdoctor.supervisor.checking import Progress
@@ -26,7 +27,7 @@ class Outcome:
     job: Job
     given: list[Given] = field(default_factory=list)
     traced: Traced | None = None
-    reason: str | None = None
+    reason: Reason | None = None
 
     def note(self, observation: Observation) -> None:
         match observation:
@@ -36,11 +37,10 @@ class Outcome:
                 self.job = replace(self.job, task="trace", recipe=recipe)
             case Traced():
                 self.traced = observation
-            case Gap(reason=reason):
-                self.reason = self.reason or reason
-            case Died(signal=signal, status=status, during=during):
-                how = f"was killed by {signal}" if signal else f"exited with status {status}"
-                self.reason = self.reason or f"the process {how} while {during}"
+            case Gap():
+                self.reason = self.reason or observation
+            case Died():
+                self.reason = self.reason or observation.reason
 
 
 class Workers:
@@ -59,7 +59,7 @@ class Workers:
             try:
                 self._pool.submit(replace(outcome.job, libraries=heavy_imports(parse(target.file))))
             except Unreadable as error:
-                outcome.reason = str(error)
+                outcome.reason = Reason("unreadable", detail=str(error))
         for job, observation in self._pool.results():
             if isinstance(observation, Found):
                 jobs = claims.jobs(job, observation.targets, "resolve")

@@ -14,7 +14,7 @@ from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.structure import Branch, ModuleTree
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import charts, plan_text, wording
+from torchdoctor.reporters import charts, plan_text, reasons, wording
 from torchdoctor.reporters.console import printable
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
@@ -57,6 +57,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(size=format_size, shown=shown, place=places.file_and_line, commas="{:,}".format)
+    environment.filters.update(words=reasons.words, joined=reasons.joined, no_spread=reasons.NO_SPREAD.get)
     environment.tests.update(spread=lambda value: isinstance(value, Spread))
     environment.globals.update(
         version=__version__,

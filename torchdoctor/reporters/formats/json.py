@@ -7,7 +7,7 @@ from torchdoctor.records.batch import Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
-from torchdoctor.reporters import plan_json, run_summary
+from torchdoctor.reporters import plan_json, reasons, run_summary
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
@@ -38,7 +38,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
         "name": target.name,
         "file": shown(target.file),
         "status": target.status,
-        "reason": target.reason,
+        "reason": reasons.joined(target.reasons),
         "given": [{"what": given.what, "values": given.values, "source": given.source} for given in target.given],
         "parameters": parameters and parameters.count,
         "parameter_bytes": parameters and parameters.size,
@@ -51,7 +51,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
             for verdict in target.verdicts
         ],
         "nan_spread": {"planted": spread.planted, "reached": spread.reached} if isinstance(spread, Spread) else None,
-        "notes": target.remarks,
+        "notes": [reasons.words(remark) for remark in target.remarks],
         **({"run": run_summary.fields(target.run)} if target.run else {}),
     }
 

@@ -8,11 +8,10 @@ from typing import TextIO
 from torchdoctor.records.plan import Plan, PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import plan_text, wording
+from torchdoctor.reporters import plan_text, reasons, wording
 from torchdoctor.reporters.console import printable
 from torchdoctor.reporters.formats import text
 from torchdoctor.source import places
-from torchdoctor.source.paths import shown
 
 TOP = 5
 # Escapes do not stop GitHub from linking an address, a @name or a #number, or from drawing an :emoji:. Code does.
@@ -44,7 +43,7 @@ def _row(target: TargetReport) -> Sequence[str]:
     if peak and any(given.source == "guess" for given in target.given):
         peak += ", with guessed sizes"
     return (
-        _cell(f"{shown(target.file)}:{target.name}"),
+        _cell(":".join(filter(None, wording.title(target)[::-1]))),
         wording.standing(target)[0],
         ", ".join(devices),
         f"{target.parameters.count:,}" if target.parameters else "",
@@ -82,7 +81,7 @@ def _plan(plan: Plan) -> Iterator[str]:
     if plan.remedies:
         rows = ((_prose(r.title), format_size(r.needed), _cell(r.flags)) for r in plan.remedies)
         yield _table(("Would fit with", "Needs", "Flags"), rows)
-    yield "\n".join(f"- assumes: {_prose(assumption.text)}" for assumption in plan.assumptions)
+    yield "\n".join(f"- assumes: {_prose(reasons.words(assumption))}" for assumption in plan.assumptions)
 
 
 def _table(headings: Sequence[str], rows: Iterator[Sequence[str]]) -> str:

@@ -13,10 +13,9 @@ from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.records.structure import ModuleTree
 from torchdoctor.records.units import count_of
-from torchdoctor.reporters import plan_text, vitals, wording
+from torchdoctor.reporters import plan_text, reasons, vitals, wording
 from torchdoctor.reporters.console import console_for, print_hanging, printable, text
 from torchdoctor.source import places
-from torchdoctor.source.paths import shown
 
 MAX_LINE = 200
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
@@ -56,7 +55,7 @@ def write_plans(plans: PlanReport, stream: TextIO) -> None:
             _print_finding(finding, plans.report, console)
     for target in plans.report.targets:
         for remark in target.remarks:
-            print_hanging(console, text(), text((f"{target.name}: {remark}", "yellow")))
+            print_hanging(console, text(), text((f"{target.name}: {reasons.words(remark)}", "yellow")))
     _print_left_out(plans.report, console)
 
 
@@ -68,7 +67,7 @@ def plain(finding: Finding, report: Report) -> str:
 
 def _print_overview(report: Report, console: Console) -> None:
     # A CI runner would take a line that starts with `::` for a command.
-    names = (printable(f"{shown(target.file)}:{target.name}") for target in report.targets)
+    names = (printable(":".join(filter(None, wording.title(target)[::-1]))) for target in report.targets)
     leads = [f"./{name}" if name.lstrip().startswith("::") else name for name in names]
     width = max(map(cell_len, leads))
     for lead, target in zip(leads, report.targets, strict=True):
@@ -78,8 +77,9 @@ def _print_overview(report: Report, console: Console) -> None:
 
 
 def _print_target(target: TargetReport, report: Report, console: Console) -> None:
-    name = f"./{target.name}" if target.name.lstrip().startswith("::") else target.name
-    print_hanging(console, text(), text((name, "bold"), (f"  {shown(target.file)}", "dim")))
+    name, file = wording.title(target)
+    name = f"./{name}" if name.lstrip().startswith("::") else name
+    print_hanging(console, text(), text((name, "bold"), (file and f"  {file}", "dim")))
     rows = list(vitals.rows(target))
     if report.detail == "verbose" and target.tree:
         rows += [("" if number else "modules", row) for number, row in enumerate(_tree_rows(target.tree))]

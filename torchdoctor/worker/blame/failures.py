@@ -3,6 +3,7 @@
 import ast
 import os
 import sys
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -11,14 +12,14 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchdoctor.records.common import Span
-from torchdoctor.records.crash import Raised
-from torchdoctor.source import mentions, reading
+from torchdoctor.records.crash import Phase, Raised
+from torchdoctor.records.reasons import Reason, Unchecked
+from torchdoctor.source import mentions
 from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import compat
 from torchdoctor.worker.blame.requirements import requirements_of
 from torchdoctor.worker.devices import limits
 from torchdoctor.worker.guards.network import NetworkBlocked
-from torchdoctor.worker.providers.file.siblings import Skipped
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.storages import facts, operand
@@ -34,7 +35,7 @@ _DISTRIBUTIONS |= {"absl": "absl-py", "bs4": "beautifulsoup4", "dotenv": "python
 _DISTRIBUTIONS |= {"yaml": "pyyaml", "flash_attn": "flash-attn", "pytorch_lightning": "pytorch-lightning"}
 # Never suggest installing a stranger's package of the same name as the user's own module.
 _USUALLY_LOCAL = {"utils", "util", "model", "models", "config", "layers", "modules", "common", "src", "lib", "core"}
-_OF_THE_MACHINE = (ImportError, OSError, Skipped, SystemExit, EOFError)
+_OF_THE_MACHINE = (ImportError, OSError, Unchecked, SystemExit, EOFError)
 
 
 def text_of(error: BaseException) -> str:
@@ -45,22 +46,19 @@ def text_of(error: BaseException) -> str:
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
 
 
-def summary(error: BaseException) -> str:
-    """One line, for the reason why something was not checked."""
+def reason(error: BaseException) -> Reason:
+    """An exception, as the reason why something was not checked."""
+    if isinstance(error, Unchecked):
+        return error.reason
     if folder := mere_folder(error):
-        return f"it needs `{folder}`, and found only a folder of that name"
+        return Reason("only-a-folder", folder)
     if isinstance(error, ModuleNotFoundError) and error.name:
         name = error.name.partition(".")[0]
         if name in sys.modules or name.startswith("_") or name in _USUALLY_LOCAL:
-            return f"it imports `{error.name}`, which was not found: add its folder to PYTHONPATH"
-        return f"it needs `{name}`, which is not installed (pip install {_DISTRIBUTIONS.get(name, name)})"
-    if isinstance(error, Skipped):
-        return text_of(error)
-    places = sites.raised_at(error)
-    where = f" at {reading.file_and_line(places[0].code.co_filename, places[0].line)}" if places else ""
-    if reason := limits.reason_for(error):
-        return f"{reason} ({where.strip()})" if where else reason
-    return f"{type(error).__name__}{where}: {text_of(error)}".rstrip(": ")
+            return Reason("missing-module", error.name)
+        return Reason("missing-package", name, _DISTRIBUTIONS.get(name, name))
+    found = limits.reason_for(error) or Reason("exception", type(error).__name__, text_of(error))
+    return replace(found, at=next((site.span for site in sites.raised_at(error)), None))
 
 
 def is_of_the_machine(error: BaseException | None) -> bool:
@@ -93,7 +91,7 @@ def is_our_own(error: BaseException) -> bool:
     return entry is not None and is_ours(entry.tb_frame.f_code.co_filename) and not passed_on
 
 
-def describe(error: BaseException, during: str) -> Raised:
+def describe(error: BaseException, during: Phase) -> Raised:
     calls, modules = failed_calls(error), failed_modules(error)
     call = calls[-1] if calls else None
     layer = modules[0][0] if modules and layers.is_builtin(modules[0][0]) else None

@@ -10,14 +10,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.worker import channel, compat, patches
-from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.devices.machine import REASON, Unsimulated, machine
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import failed_calls
 
-_REASON = "_torchdoctor_reason"
 _NEEDS_DRIVER = re.compile(
     r"(?:site|dist)-packages/(triton|cupy|pycuda|numba/cuda|pynvml|flash_attn|bitsandbytes|torch/cuda(?!/amp)|torch/mps"
     r"|torch/utils/cpp_extension)\b"
@@ -31,45 +30,33 @@ _DEMANDS_CUDA = re.compile(
 _TESTS_FOR_CUDA = re.compile(r"is_cuda|device(\.type)?\s*[!=]=\s*.cuda|cuda\.is_available")
 
 
-class Unsimulated(RuntimeError):
-    """The code has reached something that cannot run here. Its text is the reason."""
-
-
 def stop(what: str) -> NoReturn:
     """The gap is sent at once, since the code may catch the exception and carry on in another way."""
-    reason = f"{what} needs a real GPU"
-    channel.send(Gap(reason, minor=True))
-    raise Unsimulated(reason)
+    channel.send(Gap("needs-gpu", detail=what, minor=True))
+    raise Unsimulated(Reason("needs-gpu", detail=what), f"{what} needs a real GPU")
 
 
-def excuse(error: BaseException, reason: str) -> None:
-    """This exception is to be no finding of its own."""
-    vars(error)[_REASON] = reason
-
-
-def reason_for(error: BaseException) -> str | None:
+def reason_for(error: BaseException) -> Reason | None:
     """Why an exception says nothing about the user's code, if that is so."""
-    if isinstance(error, Unsimulated):
-        return str(error)
-    if reason := vars(error).get(_REASON):
-        return str(reason)
+    if reason := vars(error).get(REASON):
+        return reason
     frames = list(traceback.walk_tb(error.__traceback__))
     if not frames:
         return None
     code, line = frames[-1][0].f_code, frames[-1][1]
     if isinstance(error, AttributeError) and code.co_filename == compat.__file__:
-        return f"torch {torch.__version__} lacks `{error.name}`"
+        return Reason("old-torch", str(error.name), str(torch.__version__))
     if any(_EXPORTER.search(frame.f_code.co_filename.replace(os.sep, "/")) for frame, _ in frames):
-        return "a model cannot be exported while it is watched"
+        return Reason("unwatchable", detail="the export of a model")
     text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""
     if "NestedTensorImpl doesn't support" in text:
-        return "a nested tensor with the strided layout has no shape, so it cannot be watched"
+        return Reason("unwatchable", detail="a nested tensor with the strided layout, which has no shape,")
     if machine.kind == "cuda" and not machine.simulated:
         return None
     if package := _NEEDS_DRIVER.search(code.co_filename.replace(os.sep, "/")):
-        return f"`{code.co_name}`, in {package[1].replace('/', '.')}, needs a real GPU"
+        return Reason("needs-gpu", detail=f"`{code.co_name}`, in {package[1].replace('/', '.')},")
     if _NO_DRIVER.search(text) or (machine.simulated and _ONLY_THE_CPU_LACKS.search(text)):
-        return f"it needs a real GPU: {text.partition('. ')[0].splitlines()[0]}"
+        return Reason("needs-gpu", detail=f"the call that raises `{text.partition('. ')[0].splitlines()[0]}`")
     if failed_calls(error) and not any(type(call.function).__module__ == "torch._ops" for call in failed_calls(error)):
         return None
     if isinstance(error, AttributeError | TypeError | NameError):
@@ -80,7 +67,7 @@ def reason_for(error: BaseException) -> str | None:
         return None  # the simulator has answered truly: the tensor is not on cuda
     guard = statement if statement.startswith("assert") else linecache.getline(code.co_filename, line - 1)
     if _DEMANDS_CUDA.search(text) or (checked_in_python and _TESTS_FOR_CUDA.search(guard)):
-        return "it takes only CUDA tensors, as Triton kernels and CUDA extensions do"
+        return Reason("needs-gpu", detail="code that takes only CUDA tensors, as Triton kernels and extensions do,")
     return None
 
 

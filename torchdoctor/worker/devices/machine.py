@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.units import GIB
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing.storages import Facts, facts
@@ -17,7 +18,16 @@ HOST = "cpu"
 # A temporary that C++ made on "its input's device", which we cannot see. It adopts the device of whatever it meets.
 ADRIFT = "adrift"
 ACCELERATORS = ("cuda", "mps")
+REASON = "_torchdoctor_reason"  # on an exception that says nothing about the user's code
 _BLOCK = 512  # `c10/core/AllocatorConfig.h`: every request is rounded up to this
+
+
+class Unsimulated(RuntimeError):
+    """The code has reached something that cannot run on this machine."""
+
+    def __init__(self, reason: Reason, text: str) -> None:
+        super().__init__(text)
+        vars(self)[REASON] = reason
 
 
 class _Thread(threading.local):
@@ -60,7 +70,7 @@ class Machine:
         if device.type not in ACCELERATORS:
             return HOST if device.type == HOST else None
         if not self.retarget and device.type != self.kind:
-            raise RuntimeError(f"{device.type} is not available: torchdoctor is simulating a machine with {self.kind}")
+            raise Unsimulated(Reason("other-device", device.type, self.kind), f"{device.type} is not available here")
         self.initialised_in = self.initialised_in or os.getpid()
         if self.retarget or self.kind == "mps":
             return f"{self.kind}:0"

@@ -5,8 +5,9 @@ import re
 import torch
 
 from torchdoctor.records.device import RefusalKind
-from torchdoctor.worker.devices import limits, violations
-from torchdoctor.worker.devices.machine import HOST
+from torchdoctor.records.reasons import Reason
+from torchdoctor.worker.devices import violations
+from torchdoctor.worker.devices.machine import HOST, REASON
 from torchdoctor.worker.tracing.events import Call, Op
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer, failed_calls
@@ -58,4 +59,4 @@ class RealErrors(Observer):
             violations.mismatch(named, stray)
         else:
             return
-        limits.excuse(error, f"the device refused `{call.origin.describe().title}`")
+        vars(error)[REASON] = Reason("device-refused", detail=call.origin.describe().title)

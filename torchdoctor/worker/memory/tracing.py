@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.allocations import Traced
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
@@ -72,9 +73,9 @@ def _resized(inputs: Inputs, axis: int | None, scenario: Scenario) -> Inputs:
     return inputs
 
 
-def reason_for(error: BaseException) -> str:
+def reason_for(error: BaseException) -> Reason:
     channel.debug(error)
-    return failures.summary(error)
+    return failures.reason(error)
 
 
 def weigh(models: list[nn.Module]) -> tuple[int, int]:

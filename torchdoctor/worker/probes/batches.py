@@ -35,7 +35,7 @@ def probe(subject: Subject) -> None:
     lead = independence.lead_of(inputs)
     axis, evidence = _stated_axis(subject)
     if lead is None or lead.dim() <= axis or lead.shape[axis] < 2 or (lead.dim() == 1 and lead.is_floating_point()):
-        channel.send(NoSpread("the inputs are no batch of samples"))
+        channel.send(NoSpread("no-batch"))
         return
     trial = attempt(model, inputs, thrift=False)
     if trial.error:
@@ -43,11 +43,11 @@ def probe(subject: Subject) -> None:
     base = independence.comparable(trial.outputs)
     if trial.refolded and trial.refolded_by and base and all(lead.shape[axis] not in output.shape for output in base):
         channel.send(BatchReshaped(trial.refolded_by.describe(), trial.refolded.got, trial.refolded.want))
-        channel.send(NoSpread("the rows of the output are not the samples"))
+        channel.send(NoSpread("reshaped"))
         return
     effect = independence.effect_of_replacing(model, inputs, axis, base)
     if effect.mixed and not _is_repeatable(base, independence.outputs_for(model, inputs)):
-        channel.send(NoSpread("the model keeps state, so two calls on the same input differ"))
+        channel.send(NoSpread("stateful"))
         return
     other_is_batch = effect.mixed is not False and axis == 0 and _is_batch(model, inputs, 1, base)
     if effect.mixed:
@@ -176,13 +176,13 @@ def _spread(subject: Subject, axis: int) -> Spread | NoSpread:
             )
     except Exception as error:
         channel.debug(error)
-        return NoSpread(f"the model refuses a NaN with {type(error).__name__}")
+        return NoSpread("refused")
     if not planter.planted:
-        return NoSpread("the inputs are integers, and no embedding takes them as they are")
+        return NoSpread("integers")
     with compat.functions_off():
         layouts = [layout for output in outputs[:1] for layout in independence.samples_touched(output.isnan(), count)]
     if not layouts:
-        return NoSpread("the output has no axis for the samples")
+        return NoSpread("no-sample-axis")
     reached = next((layout for layout in layouts if not layout[1:].any()), layouts[0])
     where = f"`{name}`" if lead.is_floating_point() else f"the embedding of `{name}`"
     planted = tuple(sample == 0 for sample in range(min(count, MAX_CELLS)))

@@ -4,7 +4,8 @@ import contextlib
 
 import torch
 
-from torchdoctor.records.progress import Gap, Remark
+from torchdoctor.records.progress import Remark
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import format_size
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
@@ -33,7 +34,9 @@ def compare(subject: Subject, reference: Side, other: Side) -> None:
         channel.send(Remark(f"{other} was not compared with {reference}: the output is random, even in eval mode"))
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        channel.send(Gap(f"{other} could not be compared with {reference}: {failures.summary(error)}", minor=True))
+        channel.send(
+            Gap("probe-failed", detail=f"the comparison with {reference}", cause=failures.reason(error), minor=True)
+        )
     else:
         channel.send(found or Remark(f"outputs and gradients on {other} agree with those on {reference}"))
 

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.numerics import NonFinite, NonFiniteInput
-from torchdoctor.records.progress import Gap
-from torchdoctor.source import places
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses import finiteness, independence
 from torchdoctor.worker.analyses.finiteness import Finiteness, worst_in
@@ -42,8 +41,7 @@ def probe(subject: Subject) -> bool:
     channel.stage("looking for NaN")
     if found := _hunt(subject, subject.inputs):
         if subject.recipe.init_guessed and found.born.layer is None and not found.in_backward:
-            born = f"`{found.born.title}` ({places.line(found.born.at)})" if found.born.at else "the constructor"
-            channel.send(Gap(f"the guessed arguments give {found.value} in {born}: give your own with --init"))
+            channel.send(Gap("guess-gives-nan", detail=found.value, at=found.born.at))
         else:
             channel.send(found)
         return found.in_backward
@@ -69,7 +67,7 @@ def _hunt(subject: Subject, inputs: Inputs) -> NonFinite | None:
         results = _step(subject, inputs)
     found = next(filter(None, (finiteness.explain(tensor, name) for name, tensor in results)), None)
     if not found and any(worst_in(tensor) == "NaN" for _, tensor in results):
-        channel.send(Gap("a NaN came out, and where it was born could not be traced"))
+        channel.send(Gap("untraced-nan"))
     subject.rebuild()
     return found
 

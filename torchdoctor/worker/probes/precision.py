@@ -7,7 +7,8 @@ import torch
 from torchdoctor.records.device import Refusal
 from torchdoctor.records.job import Job
 from torchdoctor.records.precision import Asker, HalfNonFinite, HalfRefused
-from torchdoctor.records.progress import Gap, Remark
+from torchdoctor.records.progress import Remark
+from torchdoctor.records.reasons import Gap
 from torchdoctor.source import precisions
 from torchdoctor.worker import channel, patches
 from torchdoctor.worker.analyses import finiteness
@@ -31,7 +32,7 @@ def probe(job: Job, load: Callable[[], Subject]) -> None:
         return
     if violations.any_reported():  # what follows from a stray tensor would be reported again, as a fault of dtypes
         if job.options.autocast:
-            channel.send(Gap(f"{job.options.autocast} was not checked, since float32 fails on {job.device}"))
+            channel.send(Gap("probe-failed", detail=f"float32 fails on {job.device}, so {job.options.autocast}"))
         return
     subject = load()
     in_file = set().union(*map(precisions.autocast_in, subject.files))
@@ -72,8 +73,12 @@ def _try(
         channel.debug(error)
         if half_precision.is_refusal(error):
             return HalfRefused(dtype, asker, failed_calls(error)[-1].origin.describe(), failures.text_of(error))
-        text = f"{dtype} was not checked: {failures.summary(error)}"
-        return Gap(text) if asker == "user" else Remark(text)
+        cause = failures.reason(error)
+        return (
+            Gap("probe-failed", detail=dtype, cause=cause)
+            if asker == "user"
+            else Remark(f"{dtype} was not checked", cause)
+        )
 
 
 def rebuild_on(subject: Subject, device: str) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchdoctor.records.common import Operation
 from torchdoctor.records.memory import LargeTensor, Parameters
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.scenario import AS_WRITTEN, STEPS
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import violations
@@ -51,7 +51,7 @@ def probe_step(subject: Subject) -> None:
         if not seen.is_weight:
             channel.send(seen)
     if traced.stopped:
-        channel.send(Gap(f"the training step could not be sized: {traced.stopped}", minor=True))
+        channel.send(Gap("probe-failed", detail="the sizing of a step", cause=traced.stopped, minor=True))
         return
     channel.send(traced)
     if repeats := passes.steepest():

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+from torchdoctor.records.crash import Phase
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import half_precision
@@ -16,7 +18,7 @@ class Stopped(Exception):
 
 
 @contextlib.contextmanager
-def reporting_failures(subject: Subject, during: str) -> Iterator[None]:
+def reporting_failures(subject: Subject, during: Phase) -> Iterator[None]:
     try:
         yield
     except Stopped:
@@ -25,12 +27,14 @@ def reporting_failures(subject: Subject, during: str) -> Iterator[None]:
         channel.debug(error)
         cause = subject.builder.session.root_cause(error)
         if not _is_the_models(cause, subject, during):
-            raise Stopped(f"{during} could not run on {subject.device}: {failures.summary(cause)}") from error
+            raise Stopped(
+                Gap("probe-failed", detail=f"{during} on {subject.device}", cause=failures.reason(cause))
+            ) from error
         channel.send(failures.describe(cause, during))
         raise Stopped from error
 
 
-def _is_the_models(error: BaseException, subject: Subject, during: str) -> bool:
+def _is_the_models(error: BaseException, subject: Subject, during: Phase) -> bool:
     if failures.is_of_the_machine(error) or failures.is_our_own(error) or isinstance(error, NotImplementedError):
         return False
     if during == "eval mode" and subject.recipe.guessed:  # it may want other inputs there

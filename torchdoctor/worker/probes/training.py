@@ -7,6 +7,7 @@ import torch
 
 from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.records.memory import Iterations
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses import growth
 from torchdoctor.worker.analyses.graphs import NodeOrigins, is_freed_graph_error, is_inplace_error
@@ -77,7 +78,7 @@ class _Loop:
     ) -> None:
         if is_inplace_error(error):
             channel.send(self._origins.inplace_break([loss]))
-            raise Stopped("backward fails on a tensor that was changed in place") from error
+            raise Stopped(Gap("broken-backward", detail="a tensor that was changed in place")) from error
         if is_freed_graph_error(error) and self._origins.carried:
             key, made, used, from_init = self._origins.carried[0]
             path, name, owner = names.get(key, (None, "", None))
@@ -85,7 +86,7 @@ class _Loop:
             if stored is None or (stored.code.co_name == "__init__") != from_init:
                 stored = made.site if made else None
             channel.send(CarriedGraph(path, sites.span_of(stored), place_of(used), from_init))
-            raise Stopped("the second backward fails on a graph that the first one freed") from error
+            raise Stopped(Gap("broken-backward", detail="a graph that the last one freed")) from error
 
 
 def probe(subject: Subject, steps: int) -> None:

@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from torch import nn
 
+from torchdoctor.records.crash import Phase
 from torchdoctor.records.inputs import as_flag, parse_input
 from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.progress import Given, Remark, Source
+from torchdoctor.records.reasons import Reason
 from torchdoctor.source import reading
 from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
@@ -36,8 +38,8 @@ SECONDS_FOR_INPUTS, SECONDS_IN_ALL = 15, 30  # spent on guesses that fail
 class Unchecked(Exception):
     """The model could not be run, and that may be no fault of its own. `model` is there if it could be built."""
 
-    def __init__(self, reason: str, model: nn.Module | None = None, cause: BaseException | None = None) -> None:
-        super().__init__(reason)
+    def __init__(self, reason: Reason, model: nn.Module | None = None, cause: BaseException | None = None) -> None:
+        self.reason = reason
         self.model = model
         self.needs_gpu = cause is not None and limits.reason_for(cause) is not None
 
@@ -45,7 +47,7 @@ class Unchecked(Exception):
 class Broken(Exception):
     """The model fails by itself."""
 
-    def __init__(self, error: BaseException, during: str, model: nn.Module | None = None) -> None:
+    def __init__(self, error: BaseException, during: Phase, model: nn.Module | None = None) -> None:
         self.error, self.during, self.model = error, during, model
 
 
@@ -96,7 +98,7 @@ class Resolver:
         except (Exception, SystemExit) as error:
             cause = builder.session.root_cause(error)
             if flag and not failures.is_of_the_machine(cause):
-                raise Unchecked(f"`--init` does not fit it: {failures.summary(cause)}") from error
+                raise Unchecked(Reason("flag-does-not-fit", "--init", "it", cause=failures.reason(cause))) from error
             self._refused.append(cause)
             return
         if not callable(callee):
@@ -151,8 +153,8 @@ class Resolver:
             try:
                 inputs = examples.inputs_of(example, self._builder, model)
             except (Exception, SystemExit) as error:
-                why = failures.summary(self._builder.session.root_cause(error))
-                channel.send(Remark(f"the inputs of the file's own call could not be made: {why}"))
+                why = failures.reason(self._builder.session.root_cause(error))
+                channel.send(Remark("the inputs of the file's own call could not be made", why))
             else:
                 stated = Given("input", inputs.describe(), "file", example.span(self._builder))
                 return self._try_stated(model, inputs, recipe, (*given, stated))
@@ -186,9 +188,9 @@ class Resolver:
             return None
         self._report(given)
         if failures.is_of_the_machine(cause) or cause is not trial.error or self._is_from_another_statement(cause):
-            raise Unchecked(f"forward could not run: {failures.summary(cause)}", model, cause)
+            raise Unchecked(Reason("forward-failed", cause=failures.reason(cause)), model, cause)
         if given[-1].source == "flag" and not sites.raised_at(cause) and len(failed_modules(cause)) < 2:
-            raise Unchecked(f"`--input` does not fit forward: {failures.summary(cause)}", model)
+            raise Unchecked(Reason("flag-does-not-fit", "--input", "forward", cause=failures.reason(cause)), model)
         raise Broken(cause, "forward", model)
 
     def _verdict(self) -> Exception:
@@ -198,15 +200,14 @@ class Resolver:
                 return Broken(errors[0], "construction")
             if not failures.is_of_the_machine(errors[0]):
                 self._suggest(self._first_tried or (Given("init", ("...",), "guess"),), ())
-            return Unchecked(f"it could not be built: {failures.summary(errors[0])}")
+            return Unchecked(Reason("not-built", cause=failures.reason(errors[0])))
         guesses = [value for givens in self._givens for g in givens if g.source == "guess" for value in g.values]
         certain = None if self._options.inputs else certainty.certain_failure(self._attempts, ", ".join(guesses))
         nearest = certain or furthest(self._attempts[0])
         assert nearest.trial.error
         cause = self._builder.session.root_cause(nearest.trial.error)
         if self._model is not None and certainty.is_only_a_stub(self._model):
-            advice = "if it is used through other methods, try `torchdoctor run`"
-            return Unchecked(f"its forward never returns ({failures.summary(cause)}): {advice}")
+            return Unchecked(Reason("forward-is-a-stub", cause=failures.reason(cause)))
         source: Source = "flag" if self._options.inputs else "guess"
         self._report((*self._givens[0], Given("input", nearest.specs, source)))
         if certain and cause is nearest.trial.error and not self._is_from_another_statement(cause):
@@ -214,8 +215,8 @@ class Resolver:
         if not failures.is_of_the_machine(cause):
             self._suggest(self._givens[0], nearest.specs)
         if failures.is_of_the_machine(cause):
-            return Unchecked(f"forward could not run: {failures.summary(cause)}", self._model, cause)
-        return Unchecked(f"no guess got through forward; the nearest raised {failures.summary(cause)}", self._model)
+            return Unchecked(Reason("forward-failed", cause=failures.reason(cause)), self._model, cause)
+        return Unchecked(Reason("no-guess-ran", cause=failures.reason(cause)), self._model)
 
     def _suggest(self, givens: tuple[Given, ...], inputs: tuple[str, ...]) -> None:
         target = self._builder.target

@@ -8,12 +8,14 @@ from dataclasses import replace
 import torch
 
 from torchdoctor.records.common import Observation, Span
-from torchdoctor.records.crash import Raised
+from torchdoctor.records.crash import Phase, Raised
 from torchdoctor.records.job import Script
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.source.reading import Unreadable
 from torchdoctor.worker import compat, guards
 from torchdoctor.worker.blame import failures
+from torchdoctor.worker.blame.requirements import requirements_of
+from torchdoctor.worker.devices.machine import Unsimulated
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.script.loop import Forward, Loop
 from torchdoctor.worker.script.watchers.sources import Sources
@@ -30,27 +32,23 @@ _CLASS_LOSSES = {"cross_entropy", "nll_loss", "multi_margin_loss"}
 
 def obstacle(error: BaseException, script: Script) -> Gap | None:
     """What stopped the script, if that says nothing against it."""
-    why, chain = failures.summary(error), list(_chain(error))
+    why, chain = failures.reason(error), list(_chain(error))
     text = " ".join(map(failures.text_of, chain))
     if isinstance(error, Unreadable):
-        return Gap(str(error), total=True)
+        return Gap("unreadable", detail=str(error), total=True)
     if isinstance(error, SystemExit):
         how = f"status {error.code}" if isinstance(error.code, int) else f"the message: {failures.text_of(error)}"
-        return Gap(f"the script exited with {how}")
-    if not script.allow_network and not failed_calls(error):
-        if network.blocked:
-            return Gap(f"the script needs to connect to {network.blocked[0]}: pass --allow-network ({why})")
-        if _OFFLINE.search(text):
-            return Gap(f"the script needs the network: pass --allow-network ({why})")
+        return Gap("script-exited", detail=how)
+    if not script.allow_network and not failed_calls(error) and (network.blocked or _OFFLINE.search(text)):
+        wanted = f"to connect to {network.blocked[0]}" if network.blocked else "the network"
+        return Gap("needs-network", detail=wanted, cause=why)
     if guards.native_writes_are_stopped() and _REFUSED_WRITE.search(text):
-        return Gap(f"the script may write from native code, which cannot be diverted: pass --allow-writes ({why})")
-    if "torchdoctor is simulating" in text:
-        return Gap(f"{why}; choose another with --device")
+        return Gap("needs-writes", cause=why)
     if "environment variable RANK" in text or (isinstance(error, KeyError) and "RANK" in text):
-        return Gap(f"the script expects torchrun: pass --nproc-per-node ({why})")
-    if failures.is_of_the_machine(error):
-        return Gap(why)
-    return Gap(f"a limit of torchdoctor, and no fault of the script's: {why}") if failures.is_our_own(error) else None
+        return Gap("needs-ranks", cause=why)
+    if failures.is_of_the_machine(error) or any(isinstance(link, Unsimulated) for link in chain):
+        return Gap.of(why)
+    return Gap("internal-error", detail="the script", cause=why) if failures.is_our_own(error) else None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -62,14 +60,15 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def describe(error: BaseException, loop: Loop, sources: Sources) -> Observation:
     calls = failed_calls(error)
-    during = "backward" if loop.failed_backward else "forward" if loop.forward else "the script"
+    during: Phase = "backward" if loop.failed_backward else "forward" if loop.forward else "the script"
     raised = failures.describe(error, during)
     with compat.functions_off():
         if calls:
             made = (sources.of(tensor) for tensor in calls[-1].tensors())
             operands = (replace(o, made=m.origin.describe()) if m else o for o, m in zip(raised.operands, made))  # noqa: B905
             raised = _with_bad_index(replace(raised, operands=tuple(operands)), calls[-1])
-    if loop.forward and raised.cause and raised.detail and "expects" in raised.detail and _has_run(loop.forward, loop):
+    is_about_size = any(required.meaning for required in requirements_of(error))
+    if loop.forward and raised.cause and is_about_size and _has_run(loop.forward, loop):
         remedy = "it took the earlier batches: look for a fixed size in a `view`, or for data of another shape"
         raised = replace(raised, cause=None, remedy=remedy)
     if loop.failed_backward and "does not require grad" in raised.text:

@@ -11,7 +11,7 @@ from torch import nn
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Options
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.analyses.graphs import NodeOrigins, graph_of
 from torchdoctor.worker.blame import failures
@@ -89,7 +89,7 @@ def _shielded(method: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             channel.debug(error)
             part = type(watcher).__name__.lower()
-            channel.send(Gap(f"torchdoctor could not finish watching the {part}: {failures.summary(error)}"))
+            channel.send(Gap("internal-error", detail=f"watching the {part}", cause=failures.reason(error)))
             if isinstance(watcher, Watcher):
                 watcher.loop.dismiss(watcher)
             return ()

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from torchdoctor.records.allocations import Assumption, Traced
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import MIB, count_of
 from torchdoctor.worker import channel, compat, patches
@@ -44,7 +44,7 @@ class ScriptTrace(Observer):
         self._changed: list[nn.Module] = []
         self._assumptions: list[Assumption] = []
         self._code: str | None = None
-        self._stopped: str | None = None
+        self._stopped: Reason | None = None
         self._batch: tuple[int | None, int | None] = None, None
 
     def run(self) -> NoReturn:
@@ -76,7 +76,7 @@ class ScriptTrace(Observer):
                 with compat.functions_on():
                     self._change(module)
             except checkpointing.CannotApply as error:
-                self._refuse(str(error))
+                self._refuse(error.reason.detail)
 
     def calling(self, call: Any) -> None:
         if call.function is torch.autograd.backward and not compat.in_backward():
@@ -106,15 +106,17 @@ class ScriptTrace(Observer):
     def _failed(self, error: BaseException) -> None:
         reason = tracing.reason_for(error)
         if not self._forwards and not self._updates.step:
-            advice = "; for a torchrun script, give --gpus" if re.search("RANK|WORLD_SIZE", reason) else ""
-            self._refuse(f"the script stopped before its first forward: {reason}{advice}")
+            advice = " (for a torchrun script, give --gpus)" * bool(re.search("RANK|WORLD_SIZE", str(error)))
+            self._refuse(f"the script stopped before its first forward{advice}", reason)
         if self._loaders.has_cut and self._updates.step >= STEPS:
-            self._assumptions.append(Assumption(f"the trace ends after an epoch that was cut short: {reason}", "low"))
+            self._assumptions.append(
+                Assumption("the trace ends after an epoch that was cut short", "low", cause=reason)
+            )
         else:
             self._stopped = reason
 
-    def _refuse(self, reason: str) -> NoReturn:
-        channel.send(Gap(reason, total=True))
+    def _refuse(self, why: str, cause: Reason | None = None) -> NoReturn:
+        channel.send(Gap("no-plan", detail=why, cause=cause, total=True))
         execution.end_job()
 
     def _finish(self) -> NoReturn:

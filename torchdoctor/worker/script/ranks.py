@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from torchdoctor import system
-from torchdoctor.records.progress import Gap, Remark
+from torchdoctor.records.progress import Remark
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, patches
 from torchdoctor.worker.devices.machine import machine
 
@@ -69,7 +70,7 @@ class Ranks:
             real: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any
         ) -> Any:
             if not (join and system.CAN_FORK and (machine.simulated or machine.kind == "cpu")):
-                channel.send(Gap("the processes that the script spawns were not watched: try --nproc-per-node"))
+                channel.send(Gap("unwatched-processes"))
                 return real(fn, args, nprocs, join, *rest, **options)
             return _join(self.fork(nprocs, lambda rank: watch(lambda: fn(rank, *args))))
 

@@ -10,7 +10,7 @@ from torchdoctor import system
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Job
 from torchdoctor.records.loop import FailedAfterCut, Interim
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import count_of
 from torchdoctor.source import mentions, scripts
 from torchdoctor.worker import channel, compat
@@ -142,9 +142,7 @@ class Watch(Watcher):
         loop = self.loop
         with compat.functions_off():
             if any(watcher.explains(error) for watcher in loop.watchers):
-                channel.send(
-                    Gap(f"the script stopped with {type(error).__name__}, after {count_of(loop.step, 'step')}")
-                )
+                channel.send(Gap("script-stopped", type(error).__name__, count_of(loop.step, "step")))
                 return
         if gap := endings.obstacle(error, self._job.script):
             channel.send(gap)

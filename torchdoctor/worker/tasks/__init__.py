@@ -7,7 +7,8 @@ from collections.abc import Callable
 from torchdoctor import system
 from torchdoctor.records import wire
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Finished, Gap
+from torchdoctor.records.progress import Finished
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, devices, guards
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import kernels
@@ -45,11 +46,11 @@ def perform(job: Job, folder: str) -> None:
     try:
         _TASKS[job.task](job)
     except Stopped as stopped:
-        if str(stopped):
-            channel.send(Gap(str(stopped)))
+        for gap in stopped.args:
+            channel.send(gap)
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        channel.send(Gap(f"torchdoctor could not finish: {failures.summary(error)}"))
+        channel.send(Gap("internal-error", detail="its work", cause=failures.reason(error)))
     if os.getpid() == pid:  # the user's code may have forked
         system.kill_own_children()
         channel.send(Finished())

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from torchdoctor.records.batch import NoSpread
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Found, Gap, Mentioned, OnDevice, Remark, Resolved, Withdrawn
+from torchdoctor.records.progress import Found, Mentioned, OnDevice, Remark, Resolved, Withdrawn
+from torchdoctor.records.reasons import Gap
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
@@ -51,17 +52,18 @@ def survey(job: Job) -> None:
         list(filter(None, [discovery.named(target.name)])) if target.name else discovery.outermost(target.parts)
     )
     if len(candidates) > MAX_MODELS:
-        channel.send(Gap(f"{len(candidates)} models is over the limit of {MAX_MODELS} for one file", total=True))
+        channel.send(Gap("too-many-models", detail=str(MAX_MODELS), total=True))
     elif candidates or target.searched:
         places = (reading.span_of(target.file, candidate.definition) for candidate in candidates)
         models = (replace(target, name=c.name, at=at) for c, at in zip(candidates, places, strict=True))
         channel.send(Found(tuple(models)))
     elif session.failures and not target.name:
-        why = failures.summary(session.root_cause(next(iter(session.failures.values()))))
-        channel.send(Gap(f"no model was found, and part of the file could not run: {why}", total=True))
+        why = failures.reason(session.root_cause(next(iter(session.failures.values()))))
+        channel.send(Gap("no-model", cause=why, total=True))
+    elif target.name:
+        channel.send(Gap("not-a-model", detail=f"the file defines no `{target.name}`", total=True))
     else:
-        missing = f"`{target.name}`" if target.name else "nn.Module with a forward, and builds no model"
-        channel.send(Gap(f"the file defines no {missing}", total=True))
+        channel.send(Gap("no-model", total=True))
 
 
 def examine(job: Job) -> None:
@@ -72,7 +74,7 @@ def examine(job: Job) -> None:
         return
     sizes.weigh(subject.model)
     for skipped in subject.builder.session.skipped_endings():
-        channel.send(Remark(str(skipped)))
+        channel.send(Remark("", skipped))
     named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
     channel.send(Mentioned(named))
     numerics.clean_inputs(subject)
@@ -99,9 +101,9 @@ def examine(job: Job) -> None:
         if is_finite:
             batches.probe(subject)
         elif with_values:
-            channel.send(NoSpread("the output is not finite to begin with"))
+            channel.send(NoSpread("not-finite"))
     if not with_values:
-        channel.send(Gap("too large to compute here, so probed without values: NaN and batches were not checked"))
+        channel.send(Gap("no-values", detail="NaN and batches"))
 
 
 def _resolve(job: Job) -> Subject | None:
@@ -109,7 +111,7 @@ def _resolve(job: Job) -> Subject | None:
         builder = Builder(job.target, open_program(job.target))
         return Resolver(builder, job.options).resolve()
     except NotAModel as error:
-        channel.send(Withdrawn() if job.target.searched else Gap(str(error), total=True))
+        channel.send(Withdrawn() if job.target.searched else Gap.of(error.reason, total=True))
     except (Unchecked, Broken) as failure:
         if failure.model is not None:
             sizes.weigh(failure.model)
@@ -118,7 +120,7 @@ def _resolve(job: Job) -> Subject | None:
         elif syntax.last_name(builder.candidate.callee) in job.target.borrowed:
             channel.send(Withdrawn())
         else:
-            channel.send(Gap(str(failure), total=not failure.needs_gpu))
+            channel.send(Gap.of(failure.reason, total=not failure.needs_gpu))
     return None
 
 
@@ -129,7 +131,7 @@ def _attempting(probe: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        channel.send(Gap(f"{probe} could not run: {failures.summary(error)}", minor=True))
+        channel.send(Gap("probe-failed", detail=probe, cause=failures.reason(error), minor=True))
 
 
 def _prepare_device(job: Job, simulate: bool) -> None:
@@ -176,7 +178,7 @@ def size(job: Job) -> None:
             sizes.probe_step(subject)
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        channel.send(Gap(f"the training step could not be sized: {failures.summary(error)}", minor=True))
+        channel.send(Gap("probe-failed", detail="the sizing of a step", cause=failures.reason(error), minor=True))
 
 
 def _load(job: Job, fits: bool) -> Subject:
@@ -186,7 +188,7 @@ def _load(job: Job, fits: bool) -> Subject:
         subject.move_to(job.device)
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        raise Stopped(f"it could not be built on {job.device}: {failures.summary(error)}") from error
+        raise Stopped(Gap("not-built", detail=f" on {job.device}", cause=failures.reason(error))) from error
     with channel.held_back():
         numerics.clean_inputs(subject)
     placement.settle(subject, by_experiment=machine.simulated)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from torchdoctor.records.allocations import Traced
 from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Gap, Resolved
+from torchdoctor.records.progress import Resolved
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import MIB
 from torchdoctor.source import mentions, reading
 from torchdoctor.worker import channel
@@ -36,9 +37,9 @@ def resolve(job: Job) -> None:
     try:
         subject = Resolver(Builder(job.target, open_program(job.target)), job.options).resolve()
     except (NotAModel, Unchecked) as error:
-        channel.send(Gap(str(error), total=True))
+        channel.send(Gap.of(error.reason, total=True))
     except Broken as broken:
-        channel.send(Gap(f"{broken.during} fails: {failures.summary(broken.error)}", total=True))
+        channel.send(Gap("no-plan", detail=f"{broken.during} fails", cause=failures.reason(broken.error), total=True))
     else:
         named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
         channel.send(Resolved(replace(subject.recipe, batch=None, accelerators=named)))
@@ -58,10 +59,10 @@ def trace(job: Job) -> None:
         with channel.held_back():
             traced = _trace_configured(job) if job.target.is_config else _trace_written(job)
     except CannotApply as error:
-        channel.send(Gap(str(error), total=True))
+        channel.send(Gap.of(error.reason, total=True))
     except (Exception, SystemExit) as error:
         channel.debug(error)
-        channel.send(Gap(f"it could not be set up: {failures.summary(error)}", total=True))
+        channel.send(Gap("not-built", cause=failures.reason(error), total=True))
     else:
         channel.send(traced)
 

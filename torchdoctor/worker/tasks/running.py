@@ -11,7 +11,8 @@ import torch
 
 from torchdoctor import system
 from torchdoctor.records.job import Job
-from torchdoctor.records.progress import Gap, Mentioned, OnDevice
+from torchdoctor.records.progress import Mentioned, OnDevice
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, guards
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.script import execution
@@ -33,7 +34,7 @@ def run(job: Job) -> None:
     elif system.CAN_FORK:
         ranks.launch(job.script.ranks, lambda: _watch(job))
     else:
-        channel.send(Gap("several ranks can be watched only on Linux", total=True))
+        channel.send(Gap("unwatched-processes", total=True))
 
 
 def _watch(job: Job) -> None:

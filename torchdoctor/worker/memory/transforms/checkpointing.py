@@ -7,11 +7,15 @@ from collections.abc import Iterator
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
+from torchdoctor.records.reasons import Reason, Unchecked
 from torchdoctor.worker import compat
 
 
-class CannotApply(Exception):
-    """A change that was asked for does not suit this model. The text says why."""
+class CannotApply(Unchecked):
+    """A change that was asked for does not suit this model."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(Reason("no-plan", detail=why))
 
 
 def _has_weights(module: nn.Module) -> bool:

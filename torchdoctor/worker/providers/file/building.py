@@ -11,6 +11,7 @@ from torch import nn
 from torchdoctor.records.job import Target
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.progress import Remark
+from torchdoctor.records.reasons import Reason, Unchecked
 from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
 from torchdoctor.worker import channel, patches
@@ -24,8 +25,9 @@ from torchdoctor.worker.tracing import sites
 CONVENTION = "get_init_inputs"
 
 
-class NotAModel(Exception):
-    pass
+class NotAModel(Unchecked):
+    def __init__(self, what_it_is: str) -> None:
+        super().__init__(Reason("not-a-model", detail=what_it_is))
 
 
 class Builder:

@@ -16,6 +16,7 @@ import torch
 
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Given
+from torchdoctor.records.reasons import Reason
 from torchdoctor.source import effects, notebooks, reading, syntax
 from torchdoctor.source.program import FIRST_ITEM, Program, Scope, Statement, in_order
 from torchdoctor.worker import channel
@@ -129,13 +130,12 @@ class Session:
         calls = (node.value for node in left_out if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
         return any(not names.isdisjoint(effects.may_fill(call)) for call in calls)
 
-    def skipped_endings(self) -> list[siblings.Skipped]:
+    def skipped_endings(self) -> list[Reason]:
         """Where Python itself would never have got past, had it run the file from the top."""
         last = max((s.position for s in self._attempted if s.scope is self.program.top), default=0)
         unavoidable = (s for s in self.program.statements[:last] if s.scope is self.program.top and not s.guards)
-        return [siblings.Skipped(self.file, s.node, str(s.hazard)) for s in unavoidable if s.hazard in effects.ENDINGS][
-            :1
-        ]
+        endings = [s for s in unavoidable if s.hazard in effects.ENDINGS]
+        return [siblings.skipped(self.file, s.node, str(s.hazard)).reason for s in endings[:1]]
 
     def _visible(self, scope: Scope) -> dict[str, Any]:
         if scope is self.program.top:
@@ -184,7 +184,7 @@ class Session:
             if test not in self._locals[guard.home] or bool(self._locals[guard.home][test]) != outcome:
                 return
         if statement.hazard:
-            raise siblings.Skipped(self.file, statement.node, statement.hazard)
+            raise siblings.skipped(self.file, statement.node, statement.hazard)
         self._refuse_builtins(statement.node, statement.scope, statement.position)
         self._execute(statement.node, statement)
 

@@ -11,6 +11,8 @@ import importlib.machinery
 from types import ModuleType
 from typing import Any
 
+from torchdoctor.records.common import Span
+from torchdoctor.records.reasons import Reason, Unchecked
 from torchdoctor.source import effects, reading, syntax
 from torchdoctor.source.paths import is_library
 from torchdoctor.worker import channel, patches
@@ -19,11 +21,9 @@ from torchdoctor.worker import channel, patches
 _missing: dict[str, dict[str, BaseException]] = {}
 
 
-class Skipped(Exception):
-    """A statement that `check` does not run was needed."""
-
-    def __init__(self, file: str, statement: ast.stmt, hazard: str) -> None:
-        super().__init__(f"{reading.file_and_line(file, statement.lineno)} {hazard}, so `check` does not run it")
+def skipped(file: str, statement: ast.stmt, hazard: str) -> Unchecked:
+    """For when a statement that `check` does not run is needed."""
+    return Unchecked(Reason("skipped-statement", detail=hazard, at=Span(file, statement.lineno)))
 
 
 def execute(statement: ast.stmt, file: str, namespace: dict[str, Any]) -> None:
@@ -60,7 +60,7 @@ def _run_tolerantly(file: str, module: ModuleType) -> None:
     for statement in (part for whole in tree.body for part in syntax.single_imports(whole)):
         try:
             if not isinstance(statement, syntax.DEFINITIONS) and (hazard := hazards.of(statement)):
-                raise Skipped(file, statement, hazard)
+                raise skipped(file, statement, hazard)
             execute(statement, file, vars(module))
         except (Exception, SystemExit) as error:
             channel.debug(error)

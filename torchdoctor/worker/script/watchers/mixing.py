@@ -84,7 +84,7 @@ class Samples(Watcher):
                 found = _experiment(model, inputs)
         except Exception as error:
             channel.debug(error)
-            self._failure = Remark(f"`{name}` could not be tested for mixing samples: {failures.summary(error)}")
+            self._failure = Remark(f"`{name}` could not be tested for mixing samples", failures.reason(error))
             return
         for mixing in found:
             channel.send(mixing)

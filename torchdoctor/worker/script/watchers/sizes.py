@@ -7,15 +7,14 @@ import torch
 
 from torchdoctor.records.common import Observation, Operand
 from torchdoctor.records.memory import LargeTensor, StepPeak
-from torchdoctor.records.progress import Gap
+from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import GIB, format_size
-from torchdoctor.source import places
 from torchdoctor.worker import channel
 from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.script.updates import Update
-from torchdoctor.worker.tracing.events import Call, Op, Origin, describe
+from torchdoctor.worker.tracing.events import Call, Op, Origin, describe, place_of
 from torchdoctor.worker.tracing.storages import dtype_name, facts, ledger
 from torchdoctor.worker.tracing.tracer import failed_calls, tracer
 from torchdoctor.worker.weightless.kernel import weightless
@@ -75,15 +74,14 @@ class Sizes(Watcher):
             in_a_model = seen.is_weight or tracer.running.modules or tensor.requires_grad
             if on_device or in_a_model or (facts(tensor).blank and seen.size > LIMIT_WITHOUT_BUDGET):
                 channel.send(seen)
-                channel.send(Gap(f"stopped at a tensor of {format_size(seen.size)}, as the device would have"))
+                channel.send(Gap("oversized", detail=format_size(seen.size)))
                 self._stop()
             if facts(tensor).blank and self._blank_since is None:
                 self._go_on_without_values(seen.size, call.origin)
 
     def _go_on_without_values(self, size: int, origin: Origin | None) -> None:
         self._blank_since, self.loop.values_are_sound = self.loop.step, False
-        where = f" at {places.file_and_line(origin.site.span)}" if origin and origin.site else ""
-        channel.send(Gap(f"this machine had no room for {format_size(size)} more{where}, so values were not checked"))
+        channel.send(Gap("no-values", detail=f"no room for {format_size(size)} more", at=place_of(origin)))
 
     def explains(self, error: BaseException) -> bool:
         """Made-up values may break anything."""
