@@ -1,12 +1,14 @@
 """Every call that differs between operating systems."""
 
+import _thread
 import contextlib
 import ctypes
 import faulthandler
 import os
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -91,6 +93,25 @@ def ask_for_stack(pid: int) -> None:
     if _STACK_SIGNAL:
         with contextlib.suppress(OSError):
             os.kill(pid, _STACK_SIGNAL)
+
+
+@contextlib.contextmanager
+def interrupting_after(seconds: float) -> Iterator[None]:
+    """Raise KeyboardInterrupt in the main thread, even where SIGINT is ignored, as under `nohup` and `&`."""
+
+    def interrupt() -> None:
+        if sys.platform == "win32":
+            _thread.interrupt_main()
+        else:  # a real signal also ends a sleep, or a read that waits
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    before, timer = signal.signal(signal.SIGINT, signal.default_int_handler), threading.Timer(seconds, interrupt)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, before)
 
 
 def limit_memory(extra: int) -> None:

@@ -11,24 +11,22 @@ import torch
 
 from torchdoctor.diagnosis import findings
 from torchdoctor.records.evidence import Evidence, Observed
-from torchdoctor.records.job import Options, Recipe, Target
+from torchdoctor.records.job import Job, Options, Recipe, Target
 from torchdoctor.records.progress import Remark
 from torchdoctor.records.reasons import Gap
 from torchdoctor.reporters import reasons
 from torchdoctor.worker import channel
-from torchdoctor.worker.probes import hardware
-from torchdoctor.worker.probes.agreement import Side
-from torchdoctor.worker.providers.file.building import Builder
-from torchdoctor.worker.providers.file.session import open_program
-from torchdoctor.worker.subject.subject import Subject
+from torchdoctor.worker.analyses.agreement import Side
+from torchdoctor.worker.probes import agreement
+from torchdoctor.worker.providers import resolution
 from torchdoctor.worker.tasks.setup import prepare
 
 
 def compare(target):
     seen = []
     channel.connect(seen.append)
-    subject = Subject.load(Builder(target, open_program(target)), Recipe(init=""), fits=True)
-    hardware.compare(subject, Side("cpu", torch.float64), Side("cpu", torch.float32))
+    subject = resolution.load(Job("train", target, recipe=Recipe(init="")), fits=True)
+    seen.append(agreement.between(subject, Side("cpu", torch.float64), Side("cpu", torch.float32)))
     evidence = Evidence(target, Options(devices=("cpu",)), tuple(Observed("cpu", each) for each in seen))
     return {
         "findings": [[f.at.line, f.severity.value, f.rule, f.message] for f in findings.of(evidence)],

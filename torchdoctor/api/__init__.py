@@ -65,6 +65,7 @@ def check(
             inputs=shipment.specs,
             budget=card.memory if card else None,
             card=card,
+            rules=policy.wanted_rules(),
         )
         gathered = checking.gather([shipment.target], options, lambda _: None)
         report = diagnosis.diagnose("check", [shipment.evidence_of(evidence) for evidence in gathered], policy)

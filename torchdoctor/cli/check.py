@@ -75,6 +75,7 @@ def check(
         budget=card.memory if card else None,
         card=card,
         presets=settings.presets(),
+        rules=policy.wanted_rules(),
     )
     values.check_autocast(autocast, chosen.devices)
     with interrupts.deferred():

@@ -74,6 +74,7 @@ def run(
         timeout=timeout or settings.timeout,
         budget=card.memory if card else None,
         card=card,
+        rules=policy.wanted_rules(),
     )
     script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks))
     with interrupts.deferred():

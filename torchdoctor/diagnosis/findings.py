@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchdoctor import rules
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Fault, Related, Severity
-from torchdoctor.records.progress import Given, Mentioned
+from torchdoctor.records.progress import Given, Guessing, Mentioned
 from torchdoctor.records.report import Finding
 from torchdoctor.source import reading
 
@@ -20,7 +21,7 @@ def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
     for rule in [rules.named(only)] if only else rules.every():
         causes: dict[Span, list[tuple[str, Fault]]] = defaultdict(list)
         for device, seen in on_device.items():
-            for fault in rule.check(seen):
+            for fault in map(_with_intent, rule.check(seen)):
                 causes[reading.completed(fault.at or target.at or Span(target.file, 1))].append((device, fault))
         for at, observed in causes.items():
             devices = tuple(dict.fromkeys(device for device, _ in observed))
@@ -42,6 +43,12 @@ def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
             )
 
 
+def _with_intent(fault: Fault) -> Fault:
+    if not fault.meant:
+        return fault
+    return replace(fault, severity=Severity.NOTE, notes=(*fault.notes, f"this may be meant: {fault.meant}"))
+
+
 def _weigh(fault: Fault, devices: tuple[str, ...], evidence: Evidence) -> tuple[Severity, tuple[str, ...]]:
     """An error is seen with the user's own inputs, on a device that they use. Each assumption is stated."""
     wanted = {"cpu", *(device for mentioned in evidence.of(Mentioned) for device in mentioned.devices)}
@@ -50,7 +57,7 @@ def _weigh(fault: Fault, devices: tuple[str, ...], evidence: Evidence) -> tuple[
             return Severity.NOTE, ("only on mps, which the code never names (--device mps makes this count)",)
         if fault.severity is Severity.ERROR:
             return Severity.WARNING, (f"only on {' and '.join(devices)}, which the code never names",)
-    guessed = any(given.source == "guess" for given in evidence.of(Given))
+    guessed = evidence.first(Guessing) or any(given.source == "guess" for given in evidence.of(Given))
     if guessed and fault.severity is Severity.ERROR and not fault.for_any_input:
         return Severity.WARNING, ("seen with guessed arguments or inputs",)
     return fault.severity, ()

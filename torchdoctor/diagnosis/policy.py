@@ -49,6 +49,13 @@ class Policy:
                 return name not in self.ignore
         return not self.select
 
+    def wanted_rules(self) -> frozenset[str] | None:
+        """For the probes. None for all, which it takes to tell that a suppression is unused."""
+        if not (self.select or self.ignore) or self.select & {"suppression", "unused-suppression"}:
+            return None
+        wanted = frozenset(filter(self.selects, rules.names()))
+        return wanted if self.baseline or "memory-growth" in self.select else wanted - {"memory-growth"}
+
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity.rank <= self.fail_on.rank
 

@@ -51,8 +51,8 @@ def _reasons(evidence: Evidence) -> Iterator[Reason]:
     yield from (Reason("raised", raised.type, raised.during) for raised in evidence.of(Raised))
     yield from (died.reason for died in evidence.of(Died))
     yield from (gap for gap in evidence.of(Gap) if not gap.minor)
-    if evidence.first(Resolved) and not evidence.first(Gap):
-        for device in evidence.options.devices:
+    if (resolved := evidence.first(Resolved)) and not evidence.first(Gap):
+        for device in (device for task, device in resolved.jobs if task == "train"):
             seen = evidence.on(device)
             if not seen.first(Finished) and not seen.first(Died):
                 yield Reason("unfinished", detail=f"the probes on {device}")

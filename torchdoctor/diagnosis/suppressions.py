@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 
+from torchdoctor import rules
 from torchdoctor.diagnosis.policy import known_names
 from torchdoctor.records.baseline import IdleSuppression
 from torchdoctor.records.evidence import Evidence
@@ -43,11 +44,14 @@ def _was_run(command: str, evidence: Evidence, classes: Sequence[tuple[str, str]
     """`check` answers for the model's classes, and `run` for the rest of the script."""
     scope, file = anchors.scope_of(comment.at), comment.at.file
     if command == "run":
-        return file == evidence.target.file and not any(name[:1].isupper() for name in scope)
+        return file == evidence.target.file and not anchors.is_in_a_class(comment.at)
     return any((file, name) in classes for name in scope)
 
 
 def _could_fire(name: str, family: str, command: str, evidence: Evidence) -> bool:
+    wanted = evidence.options.rules
+    if wanted is not None and not wanted.issuperset(r.name for r in rules.every() if name in (r.name, r.family)):
+        return False  # its probe may have been skipped
     if name in _NEED_A_BUDGET:
         return name != "memory-growth" and evidence.options.budget is not None
     return family != "device" or (command == "check" and set(evidence.options.devices) == set(DEVICES))

@@ -12,20 +12,15 @@ class Mixing(Observation):
 
     first: Operation | None
     sequence_first: bool  # that operation is in a layer with `batch_first=False`
-    by_reshape: bool
     change: float
     evidence: str | None  # why axis 0 is known to be the batch
-    other_axis_is_batch: bool
-    deliberate: bool
-
-
-@dataclass(frozen=True)
-class BatchReshaped(Observation):
-    """A reshape made rows that are not samples, and the output has as many."""
-
-    reshape: Operation
-    per_sample: int
-    per_row: int
+    other_axis_is_batch: bool = False
+    lone_sequence: bool = False  # a sequence-first layer was given one sequence, and no batch
+    has_links: bool = False  # an input or a buffer has a place for each pair of samples, or lists pairs
+    gives_pairs: bool = False  # an output has a place for each pair
+    appended: bool = False  # the mixed values are joined on to unmixed features
+    has_weights: bool = True
+    has_environment: bool = False  # the code imports gym
 
 
 @dataclass(frozen=True)

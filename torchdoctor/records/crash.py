@@ -22,6 +22,7 @@ class Raised(Observation):
     cause: Span | None = None
     detail: str | None = None
     remedy: str | None = None
+    on_nan: bool = False  # the script raised it itself, having found NaN or Inf in a tensor
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Died(Observation):
     status: int | None
     during: str
     at: Span | None
+    in_torch: bool = False
 
     @property
     def reason(self) -> Reason:

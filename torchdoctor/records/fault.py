@@ -46,3 +46,4 @@ class Fault:
     related: tuple[Related, ...] = ()
     severity: Severity = Severity.ERROR
     for_any_input: bool = False  # so a guessed input does not weaken it
+    meant: str | None = None  # why it may be deliberate, from `rules/_intent.py`; that makes it a note

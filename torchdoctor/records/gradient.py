@@ -16,18 +16,22 @@ class GraphCut(Observation):
     operation: Operation
     tensor: str
     starved: tuple[Weight, ...]
-    deliberate: bool
+    others_learn: bool
+    are_loaded: bool
+    in_eval_mode: bool
+    feeds_learners: bool  # what was cut off goes into layers that learn
+    is_compared: bool  # with something that has a gradient
+    has_twin: bool  # parameters of the same shapes learn, neither before the cut nor after it
 
 
 @dataclass(frozen=True)
 class UnusedParameters(Observation):
     """Parameters of one layer that never reach the output."""
 
-    owner: str
-    built: Span | None
+    owner: Weight
     weights: tuple[Weight, ...]
     called: Span | None  # where it ran, if it did and its result was dropped
-    referenced: bool  # other code reads it, on a path that was not taken
+    reachable: bool  # its result is handed out or kept, or a path that was not taken reads it
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,10 @@ class ZeroGradient(Observation):
 
     weights: tuple[Weight, ...]
     used: Span | None
-    part: str | None = None
-    excuse: str | None = None  # why this may be no fault
-
-
-@dataclass(frozen=True)
-class DeadInitialisation(Observation):
-    """Parameters that learn from a random start, and never from the one that they are given."""
-
-    weights: tuple[Weight, ...]
-    initialised: Span | None
+    part: str | None
+    path_varies: bool
+    in_last_block: bool  # of a list, whose block before it learns
+    size_is_fixed: bool = False  # the model takes no larger input
 
 
 @dataclass(frozen=True)

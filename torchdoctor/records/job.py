@@ -36,6 +36,7 @@ class Options:
     card: Card | None = None  # the budget, with what else is known of it
     presets: tuple[Preset, ...] = ()
     jobs: int | None = None  # workers at once
+    rules: frozenset[str] | None = None  # those that are wanted; None for all
 
     def of(self, model: "Target") -> "Options":
         """With that model's preset, where no flag overrides it."""
@@ -59,6 +60,9 @@ class Target:
     is_config: bool = False  # the file is a transformers configuration, and no code
 
 
+StandIn = Literal["module", "none", "weights"]  # `passthrough()`, an input of None, `pretrained=False`
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The guesses that made a model run, spelt as the flags that would replace them. None leaves it to the file."""
@@ -71,6 +75,7 @@ class Recipe:
     sides: tuple[int, ...] | None = None  # of images, for the probes, where the arithmetic would take minutes
     guessed: bool = False
     init_guessed: bool = False
+    stand_ins: frozenset[StandIn] = frozenset()
     heavy: bool = False  # a step takes long enough to be worth running without values, where they add nothing
     accelerators: tuple[str, ...] = ()  # those that the code names
 
@@ -87,7 +92,7 @@ class Script:
     cut_loaders: bool = True
 
 
-Task = Literal["run", "survey", "examine", "train", "size", "resolve", "trace", "trace-script", "hardware"]
+Task = Literal["run", "capture", "survey", "examine", "train", "size", "resolve", "trace", "trace-script", "hardware"]
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,18 @@ class FailedAfterCut(Observation):
 
 
 @dataclass(frozen=True)
+class Probed(Observation):
+    """What a probe saw of a model that was captured from the script."""
+
+    observation: Observation
+
+
+@dataclass(frozen=True)
+class CannotFork(Observation):
+    """There are models to probe, and that takes a job of its own."""
+
+
+@dataclass(frozen=True)
 class Uncleared(Observation):
     """Gradients that one step had applied were still part of the next."""
 
@@ -84,8 +96,10 @@ class Unoptimised(Observation):
     weights: tuple[Weight, ...]
     updater: Span | None
     built_later: bool
-    holds_others: bool  # the optimizer has parameters that the loss never reaches
-    excuse: str | None  # why it looks meant
+    holds_others: bool = False  # the optimizer has parameters that the loss never reaches
+    are_loaded: bool = False
+    in_eval_mode: bool = False
+    are_copies: bool = False  # of a model that is trained
 
 
 IdleReason = Literal[
@@ -123,7 +137,13 @@ class WrongMode(Observation):
     at: Span | None
     switched: Span | None  # the last `.train()` or `.eval()`
     used: Span | None  # where the result was scored, or the weights updated
-    deliberate: bool
+    resampled: bool = False  # it ran several times on one input
+    mode_serves_both: bool = False  # it was also trained in training mode, or evaluated in this one
+
+
+@dataclass(frozen=True)
+class Resampled(Observation):
+    """A model in eval mode ran several times on one input."""
 
 
 @dataclass(frozen=True)

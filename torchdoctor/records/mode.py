@@ -9,7 +9,7 @@ from torchdoctor.records.common import Observation, Operation
 class DropoutInEval(Observation):
     operation: Operation
     probability: float
-    deliberate: bool
+    kept_in_training_mode: bool  # the module is the model's own, and `.eval()` left it so
 
 
 @dataclass(frozen=True)

@@ -42,4 +42,4 @@ class Uninitialised(Observation):
     weight: Weight
     count: int
     total: int
-    may_be_loaded: bool = False  # the code also loads a checkpoint
+    may_be_loaded: bool = False  # code that has not run loads a checkpoint into it

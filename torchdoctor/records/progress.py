@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchdoctor.records.common import Observation, Span
-from torchdoctor.records.job import Recipe, Target
+from torchdoctor.records.job import Recipe, Target, Task
 from torchdoctor.records.reasons import Reason
 
 
@@ -36,6 +36,12 @@ class Resolved(Observation):
     """The model can be built and called: the other jobs may start."""
 
     recipe: Recipe
+    jobs: tuple[tuple[Task, str], ...] = ()  # each with its device
+
+
+@dataclass(frozen=True)
+class Guessing(Observation):
+    """What is run from here on has guessed arguments or inputs."""
 
 
 @dataclass(frozen=True)

@@ -48,3 +48,10 @@ class Unchecked(Exception):
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason.code, reason.subject, reason.detail)
         self.reason = reason
+
+
+class CannotPlan(Unchecked):
+    """What `memplan` was asked for does not suit this model."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(Reason("no-plan", detail=why))

@@ -27,7 +27,7 @@ WORDS: dict[Code, str] = {
     "flag-does-not-fit": "`{subject}` does not fit {detail}",
     "not-built": "it could not be built{detail}",
     "forward-failed": "forward could not run",
-    "forward-is-a-stub": "its forward never returns ({cause}): if it is used through other methods, try `torchdoctor run`",
+    "forward-is-a-stub": "its forward never returns ({cause}): if other methods are used, try `torchdoctor run`",
     "no-guess-ran": "no guess got through forward; the nearest raised {cause}",
     "guess-gives-nan": "the guessed arguments give {detail} in the constructor{at}: give your own with --init",
     "untraced-nan": "a NaN came out, and where it was born could not be traced",

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
+from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Growth, Iterations, Repeats
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.rules import rule
@@ -25,15 +26,16 @@ from torchdoctor.rules import rule
 
 @rule(Family.MEMORY)
 def activation_growth(evidence: Evidence) -> Iterator[Fault]:
-    repeats, iterations = evidence.first(Repeats), evidence.first(Iterations)
-    if not repeats or not iterations or evidence.first(Growth) or repeats.count * repeats.bytes_each < MIB:
+    repeats, iterations, run = evidence.first(Repeats), evidence.first(Iterations), evidence.first(RunSummary)
+    if not repeats or evidence.first(Growth) or repeats.count * repeats.bytes_each < MIB:
         return
-    if len(iterations.tensor_bytes) > 1 and iterations.tensor_bytes[-1] == iterations.tensor_bytes[-2]:
+    sizes = iterations.tensor_bytes if iterations else [step.size for step in run.steps if run.backwards] if run else ()
+    if len(sizes) > 1 and sizes[-1] == sizes[-2]:
         yield Fault(
             f"no leak: each repeat saves {format_size(repeats.bytes_each)} of activations for backward",
             at=repeats.at,
             label=f"{repeats.count} repeats, {format_size(repeats.count * repeats.bytes_each)} in all",
-            notes=(f"memory is flat across iterations, at {format_size(iterations.tensor_bytes[-1])}",),
+            notes=(f"memory is flat across iterations, at {format_size(sizes[-1])}",),
             help="if it does not fit, wrap each repeat in `torch.utils.checkpoint.checkpoint`, or use a smaller batch",
             severity=Severity.NOTE,
         )

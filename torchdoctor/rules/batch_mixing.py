@@ -2,8 +2,9 @@
 
 ## Why it matters
 A prediction then depends on what else is in the batch: accuracy changes with the batch size, and one NaN spoils every
-sample. The usual causes are a softmax or mean over axis 0, and a `view` where a `transpose` was meant. Graph
-networks, losses and pairwise scores mix by design, and get a note.
+sample. The usual causes are a softmax or mean over axis 0, and a `view` where a `transpose` was meant. A model
+that is given links between its samples, scores every pair, or picks samples by their index mixes by design, and gets a
+note.
 
 ## Example
     weights = scores.softmax(dim=0)
@@ -16,8 +17,8 @@ from collections.abc import Iterator
 
 from torchdoctor.records.batch import Mixing
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.fault import Family, Fault, Related, Severity
-from torchdoctor.rules import rule
+from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.rules import _intent, rule
 
 
 @rule(Family.BATCH)
@@ -30,9 +31,6 @@ def batch_mixing(evidence: Evidence) -> Iterator[Fault]:
         notes = [f"replacing one sample moved the others' outputs by up to {mixing.change:.2g}"] * bool(mixing.change)
         if mixing.evidence:
             notes.append(f"we know which axis is the batch because {mixing.evidence}")
-        elif mixing.other_axis_is_batch:
-            notes.append("this is right if axis 1 is the batch; mark yours with --input, as in `f32[B=8,20,64]`")
-        harmless = mixing.deliberate or (mixing.other_axis_is_batch and not mixing.evidence)
         yield Fault(
             "samples in a batch influence one another",
             at=first.at if first else None,
@@ -40,7 +38,7 @@ def batch_mixing(evidence: Evidence) -> Iterator[Fault]:
             notes=tuple(notes),
             related=(Related(built, "the layer is built here"),),
             help="a reshape does not swap axes: use `transpose` or `permute`"
-            if mixing.by_reshape
+            if first and first.name in _intent.RESHAPES
             else "check which axis this works along: it should leave the batch axis alone",
-            severity=Severity.NOTE if harmless else Severity.ERROR,
+            meant=_intent.of_mixing(mixing, evidence),
         )

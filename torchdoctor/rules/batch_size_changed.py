@@ -12,11 +12,21 @@ in the loss: "Expected input batch_size to match target batch_size".
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from torchdoctor.records.batch import BatchReshaped
+from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.rules import rule
+
+
+@dataclass(frozen=True)
+class BatchReshaped(Observation):
+    """A reshape made rows that are not samples, and the output has as many."""
+
+    reshape: Operation
+    per_sample: int
+    per_row: int
 
 
 @rule(Family.BATCH)

@@ -13,11 +13,20 @@ before a ReLU, and each waits for the other for ever.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from torchdoctor.records.common import Observation, Span, Weight
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
-from torchdoctor.records.gradient import DeadInitialisation
 from torchdoctor.rules import _wording, rule
+
+
+@dataclass(frozen=True)
+class DeadInitialisation(Observation):
+    """Parameters that learn from a random start, and never from the one that they are given."""
+
+    weights: tuple[Weight, ...]
+    initialised: Span | None
 
 
 @rule(Family.GRADIENT)

@@ -2,8 +2,8 @@
 
 ## Why it matters
 Predictions are then random and worse than they should be. `F.dropout` and `scaled_dot_product_attention` do not know
-the module's mode unless they are told, and an `nn.Dropout` built inside forward is always in training mode. Where the
-code speaks of Monte Carlo dropout or uncertainty, this is a note.
+the module's mode unless they are told, and an `nn.Dropout` built inside forward is always in training mode. It is a
+note when the call passes `training=True` itself, or the script draws several predictions for one input.
 
 ## Example
     x = F.dropout(x, 0.3)
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.mode import DropoutInEval
-from torchdoctor.rules import rule
+from torchdoctor.rules import _intent, rule
 
 
 @rule(Family.MODE)
@@ -34,5 +34,6 @@ def dropout_in_eval(evidence: Evidence) -> Iterator[Fault]:
             at=dropout.operation.at,
             label=f"drops {dropout.probability:.0%} of the values after `.eval()`",
             help=remedy,
-            severity=Severity.NOTE if dropout.deliberate else Severity.WARNING,
+            severity=Severity.WARNING,
+            meant=_intent.of_dropout(dropout, evidence),
         )

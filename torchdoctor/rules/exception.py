@@ -15,10 +15,11 @@ that met. With guessed inputs it is reported only if no input could avoid it.
 
 from collections.abc import Iterator
 
+from torchdoctor.records.batch import Mixing
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
-from torchdoctor.rules import rule
+from torchdoctor.rules import _intent, rule
 from torchdoctor.rules.oversized_tensor import oversized
 
 
@@ -27,6 +28,8 @@ def exception(evidence: Evidence) -> Iterator[Fault]:
     for raised in evidence.of(Raised):
         if raised.type == "Unmappable" and oversized(evidence):
             continue
+        if raised.on_nan and any(not _intent.of_mixing(seen, evidence) for seen in evidence.of(Mixing)):
+            continue  # the script has noticed one sample's NaN in the others
         struck = raised.frames[0] if raised.frames else raised.operation.at if raised.operation else None
         notes = [f"{raised.type}: {raised.text}"] if raised.detail else []
         if raised.operation and raised.operands:
@@ -46,5 +49,4 @@ def exception(evidence: Evidence) -> Iterator[Fault]:
                 *(Related(frame, "called from here") for frame in raised.frames[1:]),
             ),
             help=raised.remedy or "mend this line, then check again: the other probes need it to run",
-            for_any_input=raised.during != "eval mode",
         )

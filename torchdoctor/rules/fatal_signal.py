@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from torchdoctor.records.crash import Died
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
+from torchdoctor.records.progress import Guessing
 from torchdoctor.rules import rule
 
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE"}
@@ -23,7 +24,8 @@ _CRASHES = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE"}
 @rule(Family.CRASH)
 def fatal_signal(evidence: Evidence) -> Iterator[Fault]:
     for died in evidence.of(Died):
-        if died.signal in _CRASHES:
+        # torch checks only some of its arguments, and a guess may break the rest.
+        if died.signal in _CRASHES and not (died.in_torch and evidence.first(Guessing)):
             yield Fault(
                 f"the process was killed by {died.signal}",
                 at=died.at,

@@ -3,8 +3,8 @@
 ## Why it matters
 Nothing fails and the loss still falls a little, because the later layers learn. Everything before the cut keeps its
 random weights. The graph is cut by `.data`, `detach()`, `no_grad`, NumPy, `.item()`, a re-wrap such as
-`torch.tensor(x)`, and operations with no gradient such as `round` and `argmax`. Where the code speaks of a teacher, a
-target or a frozen part, a `detach` or `no_grad` is a note.
+`torch.tensor(x)`, and operations with no gradient such as `round` and `argmax`. A `detach` or `no_grad` is a note
+when the part behind it has loaded weights, is held in eval mode, or only serves as a target, as a teacher does.
 
 ## Example
     logits = self.head(features.data)
@@ -16,9 +16,9 @@ target or a frozen part, a `detach` or `no_grad` is a note.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.gradient import GraphCut
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _intent, _wording, rule
 
 _OR_FREEZE = "; if they should not learn, say so with `requires_grad_(False)`"
 _CUTS = {
@@ -48,6 +48,6 @@ def gradient_cut(evidence: Evidence) -> Iterator[Fault]:
             notes=(f"no gradient reached {_wording.names(cut.starved)}",),
             related=(Related(cut.starved[0].built, f"`{cut.starved[0].name}` is made here"),),
             help=remedy,
-            severity=Severity.NOTE if cut.deliberate else Severity.ERROR,
+            meant=_intent.of_cut(cut, evidence),
             for_any_input=cut.kind not in ("detach", "no_grad", "discrete"),
         )

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 
 from torchdoctor.records.batch import Mixing
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.fault import Family, Fault, Related, Severity
-from torchdoctor.rules import rule
+from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.rules import _intent, rule
 
 
 @rule(Family.BATCH)
@@ -25,9 +25,13 @@ def sequence_first(evidence: Evidence) -> Iterator[Fault]:
     for mixing in evidence.of(Mixing):
         if not (mixing.sequence_first and mixing.first and (layer := mixing.first.layer)):
             continue
-        may_be_meant = mixing.other_axis_is_batch and not mixing.evidence
-        if may_be_meant:
-            message, note = f"`nn.{layer.kind}` treats axis 1 as the batch", "that is right for sequence-first data"
+        if _intent.is_one_sequence(mixing, evidence):
+            continue
+        if meant := _intent.of_mixing(mixing, evidence):
+            message, note = (
+                f"`nn.{layer.kind}` treats axis 1 as the batch",
+                "nothing shows which axis the data has it on",
+            )
         else:
             message = f"`nn.{layer.kind}` is sequence-first, and its data is batch-first"
             note = f"axis 0 is the batch: {mixing.evidence}" if mixing.evidence else "no other axis behaves as a batch"
@@ -38,5 +42,5 @@ def sequence_first(evidence: Evidence) -> Iterator[Fault]:
             notes=(note,),
             related=(Related(mixing.first.at, "it runs across axis 0 here, so each sample sees the others"),),
             help="for batch-first data, pass `batch_first=True`",
-            severity=Severity.NOTE if may_be_meant else Severity.ERROR,
+            meant=meant,
         )

@@ -3,7 +3,7 @@
 ## Why it matters
 Dropout is off and batch norm's statistics stand still, so the model overfits or never adapts. Most often the first
 validation calls `.eval()` and nothing switches back. Layers that are held in eval mode inside a model that is in
-training mode are not reported.
+training mode are not reported. It is a note when `.eval()` is called for training alone, and for no validation.
 
 ## Example
     model.train()
@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.loop import WrongMode
-from torchdoctor.rules import rule
+from torchdoctor.rules import _intent, rule
 
 
 @rule(Family.MODE)
@@ -39,5 +39,6 @@ def training_in_eval_mode(evidence: Evidence) -> Iterator[Fault]:
                     Related(seen.used, "the weights are updated here"),
                 ),
                 help="call `.train()` at the start of every epoch",
-                severity=Severity.NOTE if seen.deliberate else Severity.WARNING,
+                severity=Severity.WARNING,
+                meant=_intent.of_mode(seen),
             )

@@ -1,8 +1,8 @@
 """A parameter is made with `torch.empty` or `torch.Tensor(...)` and never filled.
 
 ## Why it matters
-It holds whatever was in that memory: zeros on one run, and 1e38 or NaN on the next. It is a note if the file also
-loads a checkpoint, which may fill it.
+It holds whatever was in that memory: zeros on one run, and 1e38 or NaN on the next. It is a note if the file
+loads a checkpoint that may fill it, and does not train.
 
 ## Example
     self.weight = nn.Parameter(torch.empty(8, 8))
@@ -14,10 +14,10 @@ loads a checkpoint, which may fill it.
 from collections.abc import Iterator
 
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.units import listing
-from torchdoctor.rules import rule
+from torchdoctor.rules import _intent, rule
 
 
 @rule(Family.NUMERICS)
@@ -33,6 +33,6 @@ def uninitialised_parameter(evidence: Evidence) -> Iterator[Fault]:
         label=f"{first.count:,} of {first.total:,} values are whatever was in memory",
         related=tuple(Related(other.weight.built, f"so is `{other.weight.name}`") for other in others),
         help="fill it in `__init__`, with `nn.init.xavier_uniform_` or `nn.init.zeros_`",
-        severity=Severity.NOTE if first.may_be_loaded else Severity.ERROR,
+        meant=_intent.of_uninitialised(first),
         for_any_input=True,
     )

@@ -19,36 +19,37 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.gradient import UnusedParameters
 from torchdoctor.records.units import listing
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _intent, _wording, rule
 
 
 @rule(Family.GRADIENT)
 def unused_parameter(evidence: Evidence) -> Iterator[Fault]:
-    dropped = [idle for idle in evidence.of(UnusedParameters) if idle.called]
-    for idle in dropped[-1:]:  # the others mostly feed this one
+    dropped = [unused for unused in evidence.of(UnusedParameters) if unused.called]
+    for unused in dropped[-1:]:  # the others mostly feed this one
         yield Fault(
-            f"the result of `{idle.owner}` never reaches the output",
-            at=idle.called,
+            f"the result of `{unused.owner.name}` never reaches the output",
+            at=unused.called,
             label="computed, then dropped",
             notes=(f"no gradient reached {_wording.names([weight for each in dropped for weight in each.weights])}",),
-            related=(Related(idle.built, "it is built here"),),
+            related=(Related(unused.owner.built, "it is built here"),),
             help="use the result, or remove the layer",
-            severity=Severity.NOTE if idle.referenced else Severity.WARNING,
+            severity=Severity.WARNING,
+            meant=_intent.of_unused(unused),
         )
-    never_called = [idle for idle in evidence.of(UnusedParameters) if not idle.called]
-    for idle in never_called:
-        if not idle.referenced:
+    never_called = [unused for unused in evidence.of(UnusedParameters) if not unused.called]
+    for unused in never_called:
+        if not _intent.of_unused(unused):
             yield Fault(
-                f"`{idle.owner}` is never used, so it never learns",
-                at=idle.built,
+                f"`{unused.owner.name}` is never used, so it never learns",
+                at=unused.owner.built,
                 label="nothing calls or reads it",
                 help="use it in forward, or remove it",
                 severity=Severity.WARNING,
             )
-    if skipped := [idle for idle in never_called if idle.referenced]:
+    if skipped := [unused for unused in never_called if _intent.of_unused(unused)]:
         yield Fault(
-            f"{listing([idle.owner for idle in skipped])} got no gradient with these inputs",
-            at=skipped[0].built,
+            f"{listing([unused.owner.name for unused in skipped])} got no gradient with these inputs",
+            at=skipped[0].owner.built,
             label="only code that did not run uses it",
             help="if training does not use it either, remove it, or give DDP `find_unused_parameters=True`",
             severity=Severity.NOTE,

@@ -18,12 +18,14 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.gradient import ZeroGradient
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _intent, _wording, rule
+from torchdoctor.rules.dead_initialisation import DeadInitialisation
 
 
 @rule(Family.GRADIENT)
 def zero_gradient(evidence: Evidence) -> Iterator[Fault]:
-    for zero in evidence.of(ZeroGradient):
+    dead = {weight for seen in evidence.of(DeadInitialisation) for weight in seen.weights}
+    for zero in (zero for zero in evidence.of(ZeroGradient) if not dead.issuperset(zero.weights)):
         names, last = _wording.names(zero.weights), zero.weights[-1]
         if zero.part:
             remedy = "one piece of this result is never used: check each name that it is split into"
@@ -36,7 +38,7 @@ def zero_gradient(evidence: Evidence) -> Iterator[Fault]:
             at=zero.used or last.built,
             label="that part of the result is never used" if zero.part else "this makes no difference to the output",
             related=(Related(last.built, f"`{last.name}` is made here"),),
-            notes=(zero.excuse,) if zero.excuse else (),
             help=remedy,
-            severity=Severity.NOTE if zero.excuse else Severity.WARNING,
+            severity=Severity.WARNING,
+            meant=_intent.of_zero_gradient(zero, evidence),
         )

@@ -13,7 +13,11 @@ _STRING_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|#.*""")
 
 def scope_of(place: Span) -> tuple[str, ...]:
     """The classes and functions around it, outermost first."""
-    return tuple(name for first, last, name in _definitions(place.file) if first <= place.line <= last)
+    return tuple(name for first, last, name, _ in _definitions(place.file) if first <= place.line <= last)
+
+
+def is_in_a_class(place: Span) -> bool:
+    return any(is_class and first <= place.line <= last for first, last, _, is_class in _definitions(place.file))
 
 
 def code_of(place: Span) -> str:
@@ -28,7 +32,9 @@ def unformatted(code: str) -> str:
 
 
 @functools.cache
-def _definitions(file: str) -> list[tuple[int, int, str]]:
+def _definitions(file: str) -> list[tuple[int, int, str, bool]]:
     kinds = ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
     nodes = (node for node in ast.walk(reading.tree_or_empty(file)) if isinstance(node, kinds))
-    return sorted((node.lineno, node.end_lineno or node.lineno, node.name) for node in nodes)
+    return sorted(
+        (node.lineno, node.end_lineno or node.lineno, node.name, type(node) is ast.ClassDef) for node in nodes
+    )

@@ -42,22 +42,24 @@ class Project:
         return [file for file in mentioning if imports_from(reading.tree_or_empty(file), name, self._file)]
 
     def arguments_for(self, name: str) -> Arguments:
-        for file in self.callers(name):
+        for file in self._file, *self.callers(name):
             tree = reading.tree_or_empty(file)
             for node in ast.walk(tree):
                 if isinstance(node, ast.Call) and syntax.last_name(node.func) == name:
                     plain = itertools.takewhile(lambda argument: not isinstance(argument, ast.Starred), node.args)
                     given: list[tuple[Any, ast.expr]] = [*enumerate(plain), *((k.arg, k.value) for k in node.keywords)]
                     values = {key: _value(value, tree) for key, value in given if key is not None}
-                    return {key: value for key, value in values.items() if value is not _UNKNOWN}
+                    if known := {key: value for key, value in values.items() if value is not _UNKNOWN}:
+                        return known
         return {}
 
     def settings_for(self, name: str) -> dict[str, Any]:
-        """What a JSON file of settings beside it says, and the defaults in this file and those that use the name."""
+        """From a JSON file beside it, and the constants and defaults of this file and of those that use the name."""
         found = _json_settings(Path(self._file).parent)
         for file in [self._file, *self.callers(name)][::-1]:
             tree = reading.tree_or_empty(file)
             found |= {key: value for key, value in _class_defaults(tree) if value}  # 0 often means "set later"
+            found.update(_constants(tree))
             found.update(_argparse_defaults(tree))
         return found
 
@@ -90,6 +92,15 @@ def _argparse_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:
             default = options.get("default", {"store_true": False, "store_false": True}.get(options.get("action", "")))
             if default is not None and default is not _UNKNOWN:
                 yield str(flag).lstrip("-").replace("-", "_"), default
+
+
+def _constants(tree: ast.Module) -> Iterator[tuple[str, Any]]:
+    """`HIDDEN_SIZE = 128` is what `hidden_size` is given. 0 often means "set later"."""
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name | ast.Tuple):
+            names, value = getattr(target, "elts", None), _literal(node.value)
+            pairs = zip(names, value, strict=False) if names and type(value) is tuple else [(target, value)]
+            yield from ((syntax.last_name(n).lower(), v) for n, v in pairs if type(v) in (int, float) and v)
 
 
 def _class_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:

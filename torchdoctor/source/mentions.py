@@ -3,7 +3,8 @@
 import ast
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 
 from torchdoctor.records.common import Span
 from torchdoctor.source import reading, syntax
@@ -88,8 +89,8 @@ def hook_lines(files: Iterable[str]) -> list[Span]:
 
 
 def names_any(files: Iterable[str], pattern: str) -> bool:
-    """Whether any variable, attribute or function is called something like this."""
-    names = (getattr(node, "name", None) or syntax.last_name(node) for file in files for _, node in _nodes(file))
+    """Whether the code uses something of this name from a library."""
+    names = (syntax.last_name(node) for file in files for _, node in _nodes(file))
     return any(re.fullmatch(pattern, name) for name in names)
 
 
@@ -97,21 +98,47 @@ def _reads(node: ast.AST, name: str) -> bool:
     return any(syntax.last_name(inner) == name for inner in ast.walk(node))
 
 
-def is_attribute_read(files: Iterable[str], name: str, owner: type | None = None) -> bool:
-    """Whether code outside a constructor may read this attribute. `self.name` counts only in the owner's classes."""
-    classes = {kind.__name__ for kind in owner.__mro__} if owner else set()
+def is_attribute_read(files: Iterable[str], name: str, owner: type, tensors_have_it: bool) -> bool:
+    """Whether code outside construction may read this attribute. `self.name` counts only in the owner's classes."""
+    classes = {kind.__name__ for kind in owner.__mro__}
     for file in files:
-        definitions = [node for _, node in _nodes(file) if isinstance(node, ast.ClassDef)]
-        others = [node for node in definitions if node.name not in classes]
+        others = [node for _, node in _nodes(file) if isinstance(node, ast.ClassDef) and node.name not in classes]
+        imports = (node for _, node in _nodes(file) if isinstance(node, ast.Import | ast.ImportFrom))
+        imported = {bound for node in imports for bound in syntax.bound_names(node)}
         for function, node in _nodes(file):
-            if function == "__init__" or re.search("init|reset", function):
+            if function in _constructing(file):
                 continue
             if isinstance(node, ast.Attribute) and node.attr == name and isinstance(node.ctx, ast.Load):
-                if syntax.dotted(node.value) != "self" or not any(_spans(other, node.lineno) for other in others):
+                if syntax.dotted(node.value) == "self":
+                    if not any(_spans(other, node.lineno) for other in others):
+                        return True
+                elif not tensors_have_it and syntax.root_name(node) not in imported:
                     return True
             elif isinstance(node, ast.Call) and _looks_up_by_name(node):
                 return True
     return False
+
+
+@functools.cache
+def _constructing(file: str) -> set[str]:
+    """`__init__`, and the functions that nothing else uses."""
+    users = defaultdict(set)
+    for function, node in _nodes(file):
+        users[syntax.last_name(node)].add(function)
+    defined = {function for function, _ in _nodes(file)} - {"", "forward"}
+    return {"__init__"} | {name for name in defined if users[name] == {"__init__"}}
+
+
+def loads_weights_into(files: Iterable[str], attributes: Collection[str]) -> bool:
+    """Whether some `self.attribute.load_state_dict` is written, run or not."""
+    methods = (node for file in files for _, node in _nodes(file) if isinstance(node, ast.Attribute))
+    return any(m.attr == "load_state_dict" and syntax.last_name(m.value) in attributes for m in methods)
+
+
+def imports_any(files: Iterable[str], *packages: str) -> bool:
+    nodes = (node for file in files for _, node in _nodes(file) if isinstance(node, ast.Import | ast.ImportFrom))
+    modules = (getattr(node, "module", None) or alias.name for node in nodes for alias in node.names)
+    return any(module.partition(".")[0] in packages for module in modules)
 
 
 def _looks_up_by_name(call: ast.Call) -> bool:
@@ -130,15 +157,6 @@ def may_be_used_in_a_branch(place: Span) -> bool:
     functions = [node for node in nodes if isinstance(node, syntax.FUNCTIONS) and _spans(node, place.line)]
     branches = (n for f in functions[-1:] for n in ast.walk(f) if isinstance(n, ast.If | ast.IfExp))
     return any((branch.end_lineno or 0) >= place.line for branch in branches)
-
-
-def surroundings(place: Span) -> str:
-    """The lines just above a place, and the names and docstrings of what encloses it: where intent gets stated."""
-    words = list(reading.lines(place.file)[max(place.line - 4, 0) : max(place.end_line, place.line)])
-    for _, node in _nodes(place.file):
-        if isinstance(node, syntax.DEFINITIONS) and _spans(node, place.line):
-            words += [node.name, ast.get_docstring(node) or ""]
-    return "\n".join(words)
 
 
 def node_at(place: Span) -> ast.AST | None:

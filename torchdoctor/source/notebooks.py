@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import textwrap
 import warnings
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ class NotANotebook(ValueError):
 class Notebook:
     text: str
     places: tuple[tuple[int, int], ...]  # for each line: its cell, counting every kind from 1, and its line there
+    rejected: tuple[tuple[int, str], ...] = ()  # each cell that is not Python, with its text. It became comments
 
 
 def is_notebook(file: str) -> bool:
@@ -38,17 +40,23 @@ def predefined(file: str) -> dict[str, object]:
 
 def flatten(document: bytes) -> Notebook:
     try:
-        cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(document)["cells"]]
+        cells = list(json.loads(document)["cells"])
+        kinds = [cell["cell_type"] for cell in cells]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise NotANotebook from None
     lines: list[str] = []
     places: list[tuple[int, int]] = []
-    for number, (kind, source) in enumerate(cells, 1):
-        if kind == "code":
-            rows = _as_python(re.split(r"\r\n?|\n", source))
-            lines += rows
-            places += [(number, row) for row in range(1, len(rows) + 1)]
-    return Notebook("\n".join(lines) + "\n", tuple(places))
+    rejected: list[tuple[int, str]] = []
+    for number, cell in ((n, cell) for n, cell in enumerate(cells, 1) if kinds[n - 1] == "code"):
+        pieces = cell.get("source") or ""
+        source = re.sub(r"\r\n?", "\n", "".join(map(str, pieces)) if isinstance(pieces, list) else str(pieces))
+        rows = _as_python(textwrap.dedent(source).split("\n"))  # IPython runs a cell that is indented as a whole
+        if _first_rejected(rows) is not None:
+            rejected.append((number, source))
+            rows = [f"# {row}".replace("\0", "") for row in rows]
+        lines += rows
+        places += [(number, row) for row in range(1, len(rows) + 1)]
+    return Notebook("\n".join(lines) + "\n", tuple(places), tuple(rejected))
 
 
 def _as_python(rows: list[str]) -> list[str]:
@@ -81,6 +89,6 @@ def _first_rejected(rows: list[str]) -> int | None:
         last = min(error.lineno or 1, len(rows)) - 1
         shell = (number for number in range(last) if re.match(r"\s*![^=]", rows[number]))
         return last if _MAGIC.fullmatch(rows[last]) else next(shell, last)
-    except (ValueError, RecursionError, MemoryError):  # reported when the whole text is parsed
-        return None
+    except (ValueError, RecursionError, MemoryError):
+        return 0
     return None

@@ -50,6 +50,10 @@ def _notebook(file: str) -> notebooks.Notebook:
     return notebooks.flatten(Path(file).read_bytes())
 
 
+def rejected_cells(file: str) -> tuple[tuple[int, str], ...]:
+    return _notebook(file).rejected if notebooks.is_notebook(file) and lines(file) else ()
+
+
 def cell_and_line(file: str, line: int) -> tuple[int | None, int]:
     places = _notebook(file).places if notebooks.is_notebook(file) and lines(file) else ()
     return places[min(line, len(places)) - 1] if places else (None, line)

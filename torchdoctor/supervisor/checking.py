@@ -1,15 +1,16 @@
 """The order of work for `check`: survey each file, examine each model, then size it and try it on each device."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Target
-from torchdoctor.records.progress import Finished, Found, Resolved, Stage, Withdrawn
+from torchdoctor.records.progress import Finished, Found, Remark, Resolved, Stage, Withdrawn
 from torchdoctor.records.reasons import Gap
-from torchdoctor.source.reading import Unreadable, heavy_imports, parse
+from torchdoctor.source.reading import Unreadable, heavy_imports, parse, rejected_cells
 from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
 
@@ -35,21 +36,28 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                     seen[examination.target] = []
                     pool.submit(examination)
             elif isinstance(observation, Resolved):
-                for follower in _followers(replace(job, recipe=observation.recipe)):
+                for follower in _followers(job, observation):
                     pool.submit(follower)
             if isinstance(observation, Stage):
                 progress(f"{job.target.name or 'file'}: {observation.name}")
             else:
                 seen[job.target] += _observed(job, observation)
-    gathered = (Evidence(model, options, tuple(seen[model])) for t in targets for model in models.get(t, (t,)))
+    found = (model for target in targets for model in models.get(target, (target,)))
+    gathered = (Evidence(model, options, (*seen[model], *_rejected_cells(model))) for model in found)
     return [evidence for evidence in gathered if not evidence.first(Withdrawn)]
 
 
-def _followers(job: Job) -> list[Job]:
-    if job.recipe.heavy:  # the shapes of tensors without data come from code that takes a second to import
+def _rejected_cells(model: Target) -> Iterator[Observed]:
+    """Most hold prose or a half-written line. One that may have made a model, or a part of one, is a gap."""
+    for number, text in rejected_cells(model.file):
+        gap = Gap("skipped-cell", detail=str(number))
+        yield Observed(None, gap if re.search(r"\bnn\.|\bdef forward\b", text) else Remark("", gap))
+
+
+def _followers(job: Job, resolved: Resolved) -> list[Job]:
+    if resolved.recipe.heavy:  # the shapes of tensors without data come from code that takes a second to import
         job = replace(job, libraries=(*job.libraries, "import torch._dynamo"))
-    training = [replace(job, task="train", device=device) for device in job.options.devices]
-    return [replace(job, task="size", device=job.options.card.device if job.options.card else "cuda"), *training]
+    return [replace(job, task=task, device=device, recipe=resolved.recipe) for task, device in resolved.jobs]
 
 
 def _observed(job: Job, observation: Observation) -> list[Observed]:

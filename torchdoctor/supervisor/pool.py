@@ -19,7 +19,7 @@ from torchdoctor.records.progress import Finished, Stage
 from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import MIB
 from torchdoctor.supervisor import interrupts, launcher
-from torchdoctor.supervisor.stacks import innermost_user_frame
+from torchdoctor.supervisor.stacks import innermost_user_frame, is_in_torch
 
 POLL_SECONDS = 0.004
 STACK_SECONDS = 0.2
@@ -143,7 +143,7 @@ def _output(running: _Running) -> Iterator[Printed]:
 def _death(running: _Running, code: int) -> Died:
     name = {number.value: number.name for number in signal.Signals}.get(-code)
     place = innermost_user_frame(running.folder, running.job.target)
-    return Died(name, None if name else code, running.stage, place)
+    return Died(name, None if name else code, running.stage, place, is_in_torch(running.folder))
 
 
 def _time_out(running: _Running, pid: int) -> Gap:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchdoctor.records.common import Observation
+from torchdoctor.records.crash import Died
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
-from torchdoctor.records.loop import Diverted, FailedAfterCut, Interim, Printed, RunSummary, Step
+from torchdoctor.records.loop import CannotFork, Diverted, FailedAfterCut, Interim, Printed, Probed, RunSummary, Step
 from torchdoctor.records.progress import OnDevice, Remark, Stage
 from torchdoctor.records.reasons import Gap
 from torchdoctor.supervisor.pool import Pool
@@ -26,7 +27,9 @@ class _Account:
     writes: dict[str, None] = field(default_factory=dict)
 
     def add(self, observation: Observation) -> None:
-        if isinstance(observation, Interim):
+        if isinstance(observation, Probed):
+            self.seen.append(observation.observation)
+        elif isinstance(observation, Interim):
             self.interim[observation.rank] = observation.observations
         elif isinstance(observation, Step):
             if self.steps and next(iter(self.steps.values())).kind != observation.kind:
@@ -78,10 +81,23 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
                 asked_as[whole] = asked_as.pop(job)
                 accounts[job] = _Account([_RUN_AGAIN])
                 pool.submit(whole)
+            elif isinstance(observation, CannotFork):
+                probing = replace(job, task="capture", script=replace(job.script, allow_writes=False))
+                asked_as[probing] = asked_as[job]
+                pool.submit(probing)
             elif job in asked_as:
-                accounts[asked_as[job]].add(observation)
+                for seen in _of_probes(observation) if job.task == "capture" else [observation]:
+                    accounts[asked_as[job]].add(seen)
             if isinstance(observation, Stage):
                 progress(observation.name)
+
+
+def _of_probes(observation: Observation) -> Iterator[Observation]:
+    """The job that only probes has nothing to add about the script."""
+    if isinstance(observation, Probed):
+        yield observation
+    elif isinstance(observation, Died | Gap):
+        yield Remark("the probes did not finish", observation.reason if isinstance(observation, Died) else observation)
 
 
 def _evidence(accounts: dict[Job, _Account]) -> Evidence:

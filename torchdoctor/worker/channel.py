@@ -35,6 +35,12 @@ def amend(change: Callable[[Observation], Observation]) -> None:
     _sinks[0] = lambda observation: sink(change(observation))
 
 
+def mute() -> Callable[[Observation], None]:
+    """From now on nothing is sent, but through the result."""
+    sink, _sinks[:] = _sinks[0], [lambda _: None]
+    return sink
+
+
 def stage(name: str) -> None:
     """Say what is under way, to be read after "while"."""
     _sinks[0](Stage(name))
@@ -49,6 +55,17 @@ def held_back() -> Iterator[list[Observation]]:
         yield held
     finally:
         _sinks.pop()
+
+
+@contextlib.contextmanager
+def tolerating() -> Iterator[list[BaseException]]:
+    """For an attempt at the user's code that has an alternative. Its failure is kept in the list."""
+    failed: list[BaseException] = []
+    try:
+        yield failed
+    except (Exception, SystemExit) as error:
+        debug(error)
+        failed.append(error)
 
 
 def debug(error: BaseException) -> None:

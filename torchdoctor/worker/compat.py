@@ -66,6 +66,7 @@ RNNCellBase = torch.nn.modules.rnn.RNNCellBase
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 Dropout = torch.nn.modules.dropout._DropoutNd
 Convolution = torch.nn.modules.conv._ConvNd
+DistributedDataParallel = torch.nn.parallel.DistributedDataParallel
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -349,6 +350,20 @@ def replace_compiled_forward(forward: Any) -> None:
 
 def original_of(compiled: torch.nn.Module) -> torch.nn.Module:
     return compiled._orig_mod
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """Inside `torch.compile` and the data-parallel wrappers."""
+    while isinstance(model, torch.nn.DataParallel | DistributedDataParallel) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    return model
+
+
+def stop_reducing(model: torch.nn.Module) -> None:
+    """Or a backward through DDP's parameters would start a collective."""
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            module._remove_autograd_hooks()
 
 
 def disable_torchscript() -> None:

@@ -1,6 +1,5 @@
 """The warm worker: import torch once, then start a process for each job whose folder is named on standard input."""
 
-import contextlib
 import gc
 import os
 import pickle
@@ -13,6 +12,7 @@ import warnings
 from torchdoctor import system
 from torchdoctor.records import wire
 from torchdoctor.records.job import Job
+from torchdoctor.worker import channel
 
 
 def main(scratch: str, only_job: str | None = None) -> None:
@@ -79,7 +79,7 @@ def _import_libraries(job: Job) -> None:
         if statement not in _imported:
             _imported.add(statement)
             gc.disable()
-            with contextlib.suppress(Exception):  # the job reports it, if the model needs it
+            with channel.tolerating():  # the job reports it, if the model needs it
                 exec(statement, {})
             gc.freeze()
             gc.enable()

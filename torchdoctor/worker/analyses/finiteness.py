@@ -1,17 +1,21 @@
 """Trace each NaN and Inf from the operator where it is born. Only those that arrive somewhere are asked for."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from torchdoctor.records.numerics import NonFinite
+from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses.graphs import NodeOrigins
+from torchdoctor.worker.subject.step import Step
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.events import Op, Origin, describe
 from torchdoctor.worker.tracing.storages import dtype_name, facts
-from torchdoctor.worker.tracing.tracer import Observer, unobserved
+from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
 
 Value = Literal["NaN", "Inf"]
 MAX_PATH = 6
@@ -27,7 +31,7 @@ class NonFiniteSource:
     in_backward: bool
     operands: str
     dtype: str
-    deliberate: bool = False  # an infinity that the code wrote itself, as masks do
+    written: bool = False  # an infinity that the code wrote itself, as masks do
     mask: Origin | None = None
     path: tuple[Origin, ...] = ()
     is_data: bool = False  # no arithmetic made it
@@ -64,15 +68,15 @@ class Finiteness(Observer):
         origin = op.origin or (self._origins.origin_of(compat.running_node()) if in_backward else None)
         given = () if op.info.name == "lift_fresh" else op.inputs  # which is given its own result
         inherited = [source for name, tensor in given if (source := _brought(op, name, tensor))]
-        worst = min(inherited, key=lambda t: (t.value != "NaN", t.deliberate, t.in_backward), default=None)
-        if worst and (worst.value == value or not worst.deliberate):
+        worst = min(inherited, key=lambda t: (t.value != "NaN", t.written, t.in_backward), default=None)
+        if worst and (worst.value == value or not worst.written):
             return replace(worst, value=value, path=_extended(worst, origin))
         asked_for = op.info.name in _FROM_CONSTANTS or any(isinstance(a, float) and math.isinf(a) for a in op.args)
         dtype, mask = dtype_name(output.dtype), worst.origin if worst else None
         born = NonFiniteSource(
             value, origin, op.info.name, in_backward, _ranges(op), dtype, asked_for and not worst, mask
         )
-        return replace(born, is_data=born.deliberate or any(isinstance(a, float) and math.isnan(a) for a in op.args))
+        return replace(born, is_data=born.written or any(isinstance(a, float) and math.isnan(a) for a in op.args))
 
 
 def _brought(op: Op, name: str, tensor: torch.Tensor) -> NonFiniteSource | None:
@@ -105,11 +109,11 @@ def _ranges(op: Op) -> str:
     return ", and ".join(spans)
 
 
-def explain(tensor: torch.Tensor, reached: str, even_if_deliberate: bool = False) -> NonFinite | None:
+def explain(tensor: torch.Tensor, reached: str, even_if_written: bool = False) -> NonFinite | None:
     """Where the NaN or Inf in this tensor came from, unless it is an infinity that was asked for."""
     with compat.functions_off():
         source: NonFiniteSource | None = facts(tensor).non_finite if worst_in(tensor) else None
-    if source is None or source.origin is None or (source.deliberate and not even_if_deliberate):
+    if source is None or source.origin is None or (source.written and not even_if_written):
         return None
     return NonFinite(
         value=source.value,
@@ -122,3 +126,16 @@ def explain(tensor: torch.Tensor, reached: str, even_if_deliberate: bool = False
         dtype=source.dtype,
         mask=describe(source.mask),
     )
+
+
+def in_a_step(subject: Subject, take_step: Callable[[], Step]) -> NonFinite | Gap | None:
+    """Tracing costs a pass over every tensor, so the step is traced only when there is something to trace."""
+    if not any(map(worst_in, take_step().backward().results().values())):
+        return None
+    subject.reset()  # batch norm has the NaN in its statistics
+    with tracer.watching(NodeOrigins()) as origins, tracer.watching(Finiteness(origins)):
+        results = take_step().backward().results()
+    found = next(filter(None, (explain(tensor, name) for name, tensor in results.items())), None)
+    is_lost = not found and "NaN" in map(worst_in, results.values())
+    subject.reset()
+    return Gap("untraced-nan") if is_lost else found

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses import independence
@@ -22,7 +21,7 @@ class _Results(Observer):
     """Hands each floating result of the model's own calls to `visit`, numbered in order."""
 
     def __init__(self, visit: Callable[[int, Origin, torch.Tensor], bool]) -> None:
-        self._visit, self._count = visit, 0
+        self._visit, self._count, self.appended = visit, 0, False
         self.tainted: weakref.WeakKeyDictionary[Facts, Suspect] = weakref.WeakKeyDictionary()
 
     def called(self, call: Call, result: Any) -> None:
@@ -34,15 +33,14 @@ class _Results(Observer):
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         suspects = [self.tainted[known] for _, tensor in op.inputs if (known := facts(tensor)) in self.tainted]
+        self.appended |= op.info.name == "cat" and 0 < len(suspects) < len(op.inputs)
         for tensor in outputs if suspects else ():
             self.tainted[facts(tensor)] = min(suspects, key=lambda suspect: suspect[0])
 
 
-def find(model: nn.Module, inputs: Inputs, axis: int) -> tuple[Origin | None, bool]:
-    """The first such call that the output depends on, and whether it is a reshape that shuffled the samples."""
-    lead = independence.lead_of(inputs)
-    assert lead is not None
-    count = lead.shape[axis]
+def find(model: independence.Model, inputs: Inputs, axis: int) -> tuple[Origin | None, bool]:
+    """The first such call that the output depends on, and whether its result is joined on to unmixed features."""
+    count = inputs.lead.shape[axis]
     base: dict[int, torch.Tensor] = {}
     moved_by_last: dict[int, torch.Tensor] = {}
 
@@ -77,4 +75,4 @@ def find(model: nn.Module, inputs: Inputs, axis: int) -> tuple[Origin | None, bo
     with compat.functions_off():
         suspects = [results.tainted[known] for known in map(facts, outputs) if known in results.tainted]
     origin = min(suspects, key=lambda suspect: suspect[0])[1] if suspects else None
-    return origin, origin is not None and origin.name in ("view", "reshape", "view_as", "reshape_as", "unflatten")
+    return origin, results.appended

@@ -11,7 +11,7 @@ from torchdoctor.records.gradient import CutKind
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.containers import tensors_in, tensors_within
-from torchdoctor.worker.tracing.events import Call, Op, Origin
+from torchdoctor.worker.tracing.events import DIFFERENCES, Call, Op, Origin, is_loss
 from torchdoctor.worker.tracing.sites import Site
 from torchdoctor.worker.tracing.storages import facts, ledger, operand
 from torchdoctor.worker.tracing.tracer import BACKWARDS, Observer, tracer
@@ -33,6 +33,8 @@ class Cut:
     tensor: str
     bit: int
     weights: int = 0
+    readers: int = 0  # the parameters that what was cut off then meets
+    is_compared: bool = False  # with something that has a gradient, as a target is
 
 
 class Flow(Observer):
@@ -70,7 +72,7 @@ class Flow(Observer):
                 known.weights, known.cuts = weights, cuts
 
     def calling(self, call: Call) -> None:
-        if not call.outermost or call.function in BACKWARDS:
+        if not call.outermost or call.function in BACKWARDS or call.name in ("grad", "grad="):
             return
         tensors = call.tensors()
         self._tracked_before = [tensor for tensor in tensors if tensor.requires_grad and facts(tensor).weights]
@@ -81,6 +83,11 @@ class Flow(Observer):
                 self._first_use[own] = call.origin
             if own and call.name in ("__getitem__", "embedding", "embedding_bag", "index_select", "gather", "narrow"):
                 self._picked |= own
+        if self._cuts and (cuts := list(self._among(self.reach(tensors)[1]))):
+            readers = sum({self._stores.get(facts(tensor).number, 0) for tensor in tensors})
+            for cut in cuts:
+                cut.readers |= readers
+                cut.is_compared |= bool(self._tracked_before) and (call.name in DIFFERENCES or is_loss(call))
         if kind := _ESCAPES.get(call.name):
             self._escape(kind, call.origin, tensors[0])
 
@@ -114,7 +121,8 @@ class Flow(Observer):
     def left(self, module: nn.Module, output: Any) -> None:
         if self._unrecorded and self._unrecorded[0] is module:
             self._unrecorded = None
-        if not layers.is_builtin(module) and len(results := list(tensors_within(output))) > 1:
+        results = list(tensors_within(output))
+        if len(tracer.running.modules) == 1 or (len(results) > 1 and not layers.is_builtin(module)):
             self._offered |= self.reach(results)[0]
 
     def viewed(self, name: str, base: torch.Tensor) -> None:
@@ -176,7 +184,7 @@ class Flow(Observer):
         return bool(self._written & self.bit(parameter))
 
     def is_offered(self, parameter: torch.Tensor) -> bool:
-        """It shapes one of several things that a module returns, which the caller is free to ignore."""
+        """It shapes what a model returns, or one of several things that a module does: a caller may ignore those."""
         return bool(self._offered & self.bit(parameter))
 
     def is_picked_from(self, parameter: torch.Tensor) -> bool:

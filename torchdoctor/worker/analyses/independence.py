@@ -1,41 +1,37 @@
 """The experiment behind every statement about batches: replace one sample, and see whose outputs move."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
 
-from torchdoctor.worker.providers.file.session import reseed
-from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.subject import axes
 from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.step import reseed
 from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.tracer import unobserved
 
+Model = Callable[..., Any]
 TOLERANCE = 1e-4  # of the largest value: expert routing and threading move the last digits
 MASK_VALUE = 1e8  # anything larger is a stand-in for infinity, and says nothing of scale
 
 
-def outputs_for(model: nn.Module, inputs: Inputs) -> list[torch.Tensor]:
+def outputs_for(model: Model, inputs: Inputs) -> list[torch.Tensor]:
     reseed(0)
-    output = inputs.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)).call(model)
-    return comparable(output)
+    return comparable(inputs.copied().call(model))
 
 
 def comparable(output: object) -> list[torch.Tensor]:
     return [tensor.detach() for tensor in tensors_within(output) if tensor.is_floating_point() and tensor.dim()]
 
 
-def lead_of(inputs: Inputs) -> torch.Tensor | None:
-    return next((tensor for _, tensor in inputs.tensors()), None)
-
-
 def with_sample_replaced(inputs: Inputs, axis: int, sample: int) -> Inputs:
     """New values like the others', in the first tensor and any of its shape. Masks and lengths stay."""
-    lead = lead_of(inputs)
-    assert lead is not None
+    lead = inputs.lead
 
-    def replace(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.shape != lead.shape or (tensor is not lead and vocabulary.role_of(name) in ("mask", "lengths")):
+    def replace(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape != lead.shape or axes.is_mask(inputs, tensor):
             return tensor
         reseed(sample + 1)
         with unobserved():
@@ -86,9 +82,8 @@ class Effect:
     change: float = 0.0
 
 
-def effect_of_replacing(model: nn.Module, inputs: Inputs, axis: int, base: list[torch.Tensor]) -> Effect:
-    lead = lead_of(inputs)
-    assert lead is not None
+def effect_of_replacing(model: Model, inputs: Inputs, axis: int, base: list[torch.Tensor]) -> Effect:
+    lead = inputs.lead
     count = lead.shape[axis]
     verdicts, responds, change = [], False, 0.0
     for sample in {0, count - 1}:  # a recurrence over the samples carries only forwards

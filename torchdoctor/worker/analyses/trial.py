@@ -2,25 +2,21 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchdoctor.records.units import MIB
 from torchdoctor.worker import compat
 from torchdoctor.worker.blame.requirements import Requirement, requirements_of
-from torchdoctor.worker.providers.file.session import reseed
+from torchdoctor.worker.subject.capacity import thrifty
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.subject.step import reseed
+from torchdoctor.worker.tracing.containers import tensors_in, tensors_within
 from torchdoctor.worker.tracing.events import Call, Origin
-from torchdoctor.worker.tracing.storages import facts, ledger
+from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer, failed_calls, tracer, unobserved
-from torchdoctor.worker.weightless.kernel import weightless
-
-TRIAL_BYTES = 256 * MIB
 
 
 @dataclass
@@ -53,6 +49,11 @@ class _Watcher(Observer):
         self._trial = trial
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(module, compat.RNNBase) and args and isinstance(args[0], nn.utils.rnn.PackedSequence):
+            # torch checks no state against a packed sequence, and reads past the end of one that is too small.
+            states = tensors_in((*args[1:], *kwargs.values()))
+            if any(state.dim() != 3 or state.shape[1] < int(args[0].batch_sizes[0]) for state in states):
+                raise RuntimeError("the state has fewer samples than the packed sequence")
         if args and isinstance(args[0], torch.Tensor):
             if isinstance(module, compat.RNNBase | nn.MultiheadAttention):
                 self._trial.unbatched |= args[0].dim() == 2
@@ -78,24 +79,13 @@ class _Watcher(Observer):
                 trial.refolded_by = call.origin if result.shape[1] > data.shape[-1] else None
 
 
-@contextlib.contextmanager
-def thrifty() -> Iterator[None]:
-    """For a pass that may turn out to be huge, and of which only the shapes are needed."""
-    allowance = weightless.allowance
-    weightless.allowance = min(allowance, ledger.real_bytes + TRIAL_BYTES)
-    try:
-        yield
-    finally:
-        weightless.allowance = allowance
-
-
-def attempt(model: nn.Module, inputs: Inputs, keep_graph: bool = False, thrift: bool = True) -> Trial:
-    trial = Trial(inputs.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad)))
+def attempt(model: nn.Module, inputs: Inputs, thrift: bool = True) -> Trial:
+    trial = Trial(inputs.copied())
     reseed(0)
     try:
         with thrifty() if thrift else contextlib.nullcontext(), tracer.watching(_Watcher(trial)):
             output = trial.inputs.call(model)
-        trial.outputs = [tensor if keep_graph else tensor.detach() for tensor in tensors_within(output)]
+        trial.outputs = [tensor.detach() for tensor in tensors_within(output)]
     except (Exception, SystemExit) as error:
         trial.error, trial.requirements = error, requirements_of(error)
         with compat.functions_off():

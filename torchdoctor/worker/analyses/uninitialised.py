@@ -1,5 +1,6 @@
-"""Make `torch.empty` reproducible: fill it with NaN while a model is built, and see what is still NaN afterwards."""
+"""Parameters that are made with `torch.empty`, and never filled."""
 
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -7,40 +8,54 @@ from torch import nn
 
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.worker.tracing import holdings, layers
-from torchdoctor.worker.tracing.events import Op
-from torchdoctor.worker.tracing.storages import facts
+from torchdoctor.worker.tracing.events import Call, Op
+from torchdoctor.worker.tracing.storages import Facts, facts
 from torchdoctor.worker.tracing.tracer import Observer, unobserved
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 
 class Unfilled(Observer):
-    def __init__(self) -> None:
-        self._any = False
+    """With `poison`, new memory is filled with NaN, which shows every value that stays unfilled. A script's must be
+    left as it is, so there any write counts for the whole tensor."""
+
+    def __init__(self, poison: bool) -> None:
+        self._poison, self._any = poison, False
+        self._unwritten: weakref.WeakSet[Facts] = weakref.WeakSet()
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
-        if op.info.name in _ALLOCATIONS and op.origin and op.origin.direct and _has_floats(outputs[0]):
-            self._any = True
-            with unobserved():
-                outputs[0].fill_(torch.nan)
+        if op.info.name in _ALLOCATIONS:
+            if op.origin and op.origin.direct and not op.origin.in_forward and _has_floats(outputs[0]):
+                self._any = True
+                self._unwritten.add(facts(outputs[0]))
+                if self._poison:
+                    with unobserved():
+                        outputs[0].fill_(torch.nan)
+        elif self._unwritten and op.info.written:
+            self._unwritten.difference_update(map(facts, op.written()))
+        elif self._unwritten and op.info.name in ("_to_copy", "clone") and facts(op.args[0]) in self._unwritten:
+            self._unwritten.add(facts(outputs[0]))
+
+    def calling(self, call: Call) -> None:
+        if call.name in ("numpy", "__array__", "data_ptr", "__dlpack__"):  # it may be filled from there
+            self._unwritten.discard(facts(call.args[0]))
 
     def mend(self, model: nn.Module) -> Iterator[Uninitialised]:
-        """Give what was left unfilled small values, so that the other probes can still find the other faults."""
-        if not self._any:
-            return
+        """Give what was left unfilled small values, so that the other faults can still be found."""
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        held = (holding.value for holding in holdings.holdings(model))
-        for tensor in *holdings.state_of(model), *(t for value in held for t in _tensors_of(value)):
+        held = [holding.value for holding in holdings.holdings(model)] if self._any and self._poison else []
+        states = (holdings.state_of(part) if isinstance(part, nn.Module) else [part] for part in (model, *held))
+        for tensor in (tensor for state in states for tensor in state) if self._any else ():
             with unobserved():
-                if not _has_floats(tensor) or not (count := int((holes := tensor.isnan()).sum())):
+                is_unwritten = facts(tensor) in self._unwritten and id(tensor) in names
+                if not _has_floats(tensor) or not (self._poison or is_unwritten):
                     continue
-                tensor.data.copy_(torch.where(holes, torch.randn_like(tensor) / 20, tensor))
-            if id(tensor) in names:
+                holes = tensor.isnan() if self._poison else torch.ones_like(tensor, dtype=torch.bool)
+                if count := int(holes.sum()):
+                    noise = torch.randn(tensor.shape, generator=torch.default_generator.clone_state()).to(tensor)
+                    tensor.data.copy_(torch.where(holes, noise / 20, tensor))
+            if count and id(tensor) in names:
                 yield Uninitialised(layers.weight(model, names[id(tensor)]), count, tensor.numel())
-
-
-def _tensors_of(value: nn.Module | torch.Tensor) -> list[torch.Tensor]:
-    return holdings.state_of(value) if isinstance(value, nn.Module) else [value]
 
 
 def _has_floats(tensor: torch.Tensor) -> bool:

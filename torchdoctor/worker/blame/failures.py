@@ -41,8 +41,8 @@ _OF_THE_MACHINE = (ImportError, OSError, Unchecked, SystemExit, EOFError)
 def text_of(error: BaseException) -> str:
     try:
         text = " ".join(str(error).split())
-    except Exception:
-        text = ""
+    except Exception as unprintable:
+        text = f"(its text raises {type(unprintable).__name__})"
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
 
 
@@ -121,7 +121,7 @@ def _explain(
         return None, f"`{pairs[0]}` is a tuple, not a tensor", _UNPACK
     if fixed := next((d for d in requirements_of(error) if d.kind == "size" and d.meaning), None):
         detail = f"{name} expects {fixed.want} {fixed.meaning} and gets {fixed.got}"
-        if "state" in fixed.meaning:
+        if fixed.of_state:
             return None, detail, "make the state (layers × directions, batch, hidden size), and check `batch_first`"
         return built, detail, f"build it for {fixed.got}, or change what comes before it"
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchdoctor.source import mentions, syntax
-from torchdoctor.worker import compat
+from torchdoctor.worker import channel, compat
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
@@ -25,6 +25,7 @@ class Requirement:
     got: int = 0
     want: int = 0
     meaning: str = ""  # for a size that a layer fixes: what it counts
+    of_state: bool = False  # of a recurrent layer, and not of its input
 
 
 def requirements_of(error: BaseException) -> list[Requirement]:
@@ -58,18 +59,19 @@ def _needs_floats(data: torch.Tensor, features: int = 0) -> Iterator[Requirement
 
 
 def _of_layer(layer: nn.Module, given: tuple[Any, ...]) -> Iterator[Requirement]:
-    data: Any = given[0].data if isinstance(given[0], nn.utils.rnn.PackedSequence) else given[0]
+    is_packed = isinstance(given[0], nn.utils.rnn.PackedSequence)
+    data: Any = given[0].data if is_packed else given[0]
     if isinstance(layer, compat.RNNBase | compat.RNNCellBase):
         yield from _needs_floats(data, layer.input_size)
         yield Requirement("size", data.shape[-1], layer.input_size, "input features")
         state = given[1][0] if len(given) > 1 and isinstance(given[1], tuple | list) else (*given, None)[1]
         if isinstance(state, torch.Tensor):
-            yield Requirement("size", state.shape[-1], layer.hidden_size, "state features")
-            if isinstance(layer, compat.RNNBase) and state.dim() == data.dim() == 3:
-                yield Requirement(
-                    "size", state.shape[0], layer.num_layers * (1 + layer.bidirectional), "layers of state"
-                )
-                yield Requirement("size", state.shape[1], data.shape[0 if layer.batch_first else 1], "samples of state")
+            yield Requirement("size", state.shape[-1], layer.hidden_size, "state features", of_state=True)
+            if isinstance(layer, compat.RNNBase) and state.dim() == data.dim() + is_packed == 3:
+                samples = int(given[0].batch_sizes[0]) if is_packed else data.shape[0 if layer.batch_first else 1]
+                layers = layer.num_layers * (1 + layer.bidirectional)
+                yield Requirement("size", state.shape[0], layers, "layers of state", of_state=True)
+                yield Requirement("size", state.shape[1], samples, "samples of state", of_state=True)
     elif isinstance(layer, nn.MultiheadAttention):
         for tensor, width in zip(given, (layer.embed_dim, layer.kdim, layer.vdim), strict=False):
             yield Requirement("size", tensor.shape[-1], width, "features")
@@ -196,10 +198,9 @@ def _of_check(error: BaseException) -> Iterator[Requirement]:
 
 
 def _number(node: ast.expr, frame: Any) -> list[int]:
-    try:
+    value: Any = None
+    with channel.tolerating():
         value = eval(compile(ast.Expression(node), "<condition>", "eval"), frame.f_globals, frame.f_locals)
-    except Exception:
-        return []
     return [item for item in (value if isinstance(value, tuple | list) else [value]) if type(item) is int and item > 0]
 
 

@@ -96,6 +96,11 @@ def retarget() -> None:
         init(self, machine.kind if device_type in ACCELERATORS else device_type, *args, **kwargs)
 
 
+def without_autocast() -> patches.replace:
+    """Not even the model's own."""
+    return patches.replace(torch, set_autocast_enabled=lambda *_: None)
+
+
 def _key(kind: str) -> Any:
     return getattr(compat.DispatchKey, f"Autocast{kind.upper()}")
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torchdoctor.worker import compat
+from torchdoctor.records.units import format_size
+from torchdoctor.worker import channel, compat
 from torchdoctor.worker.devices import legacy, real_errors
 from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, machine
 from torchdoctor.worker.tracing.events import Call
@@ -62,3 +63,15 @@ def _first_retargeted(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _keyword(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**kwargs, "device": _retargeted(kwargs["device"])} if "device" in kwargs else kwargs
+
+
+def memory_used() -> str:
+    if machine.kind == "mps":
+        held, allowed = torch.mps.driver_allocated_memory(), torch.mps.recommended_max_memory()
+        return f"measured on mps with the probes' batch: Metal holds {format_size(held)} of {format_size(allowed)}"
+    allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    text = f"measured on {torch.cuda.get_device_name()} with the probes' batch: "
+    text += f"{format_size(allocated)} allocated and {format_size(reserved)} reserved at the peak"
+    with channel.tolerating():  # NVML is missing on Jetson and ROCm, and refuses under MIG
+        text += f"; NVML counts {format_size(torch.cuda.device_memory_used())} in use by all processes"
+    return text

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchdoctor.records.common import Operation
+from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.device import Mismatch, Refusal, RefusalKind
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.tracing import holdings, sites
@@ -19,22 +19,20 @@ _reported: set[Any] = set()
 
 
 def forget() -> None:
-    """After an attempt whose observations were dropped."""
     _reported.clear()
 
 
-def any_reported() -> bool:
-    return bool(_reported)
-
-
 @contextlib.contextmanager
-def set_apart() -> Iterator[None]:
-    """What is reported inside may be reported again later, and what came before is not repeated."""
+def collected() -> Iterator[list[Observation]]:
+    """Hold back all that an attempt sends, whatever was reported before. It may be reported again later."""
     before = set(_reported)
+    forget()
     try:
-        yield
+        with channel.held_back() as held:
+            yield held
     finally:
-        _reported.intersection_update(before)
+        forget()
+        _reported.update(before)
 
 
 def current_origin() -> Origin:

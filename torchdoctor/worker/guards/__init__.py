@@ -20,7 +20,7 @@ _confined: list[bool] = []
 def install(folder: str, script: Script) -> None:
     """Call before any thread starts."""
     system.write_stacks_to(os.open(os.path.join(folder, wire.STACK), os.O_WRONLY | os.O_CREAT))
-    _silence()
+    silence()
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     if not script.allow_network:
         network.block()
@@ -47,7 +47,7 @@ def limit_memory() -> None:
     system.limit_memory(psutil.virtual_memory().available)
 
 
-def _silence() -> None:
+def silence() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in 0, 1, 2:
         os.dup2(nothing, descriptor)

@@ -8,34 +8,28 @@ import torch
 from torch import nn
 
 from torchdoctor.records.allocations import Traced
-from torchdoctor.records.reasons import Reason
+from torchdoctor.records.reasons import CannotPlan
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
-from torchdoctor.worker.devices.machine import HOST, machine
-from torchdoctor.worker.memory import workload
+from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.memory import transforms, workload
 from torchdoctor.worker.memory.assumptions import Assumptions
-from torchdoctor.worker.memory.transforms import checkpointing, parallel
-from torchdoctor.worker.memory.transforms.checkpointing import CannotApply
-from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.memory.transforms import parallel
 from torchdoctor.worker.subject import axes
+from torchdoctor.worker.subject.capacity import weight_bytes
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.subject.subject import weight_bytes
 from torchdoctor.worker.tracing import holdings
 from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.recorder import Recorder
 
 
 def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> Traced:
-    host_bytes, axis = weight_bytes(model), axes.batch_axis(model, inputs)
-    batch = scenario.batch or axes.batch_of(inputs, axis)
-    inputs = _resized(inputs, axis, scenario)
-    if scenario.dtype:
-        model.to(getattr(torch, scenario.dtype))
+    """The inputs have been through `axes.located`."""
+    host_bytes, batch = weight_bytes(model), scenario.batch or axes.batch_of(inputs)
+    inputs, code = _resized(inputs, scenario), transforms.apply(model, scenario)
     count, size = weigh([model])
-    code = checkpointing.apply_checkpointing(model) if scenario.checkpointing else None
     assumptions, recorder = list(workload.assumptions(scenario, steps, batch)), Recorder()
-    stopped = None
     is_sharded = scenario.gpus > 1 and scenario.strategy == "fsdp"
     if is_sharded:
         assumptions.append(parallel.shard(model, scenario.gpus, recorder))
@@ -46,36 +40,30 @@ def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> T
         if scenario.gpus > 1 and not is_sharded and not scenario.inference:
             assumptions.append(parallel.replicate(model, recorder))
         on_device = inputs.changed(_moved)
-        try:
-            workload.run(model, lambda: on_device.changed(_aliased).call(model), scenario, steps, recorder)
-        except (Exception, SystemExit) as error:
-            stopped = reason_for(error)
+        with channel.tolerating() as failed:
+            workload.run(model, lambda: on_device.changed(_aliased), scenario, steps, recorder)
+        stopped = failures.reason(failed.pop()) if failed else None
         log = recorder.log([model])
     assumptions += implied.assumptions()
     traced = Traced(machine.kind, log, count, size, host_bytes, tuple(assumptions), implied.saw_bfloat16)
     return replace(traced, stopped=stopped, batch=batch, inputs=inputs.describe(), checkpointing=code)
 
 
-def _resized(inputs: Inputs, axis: int | None, scenario: Scenario) -> Inputs:
+def _resized(inputs: Inputs, scenario: Scenario) -> Inputs:
     """The inputs of one forward."""
     if scenario.seq_len:
-        if axis is None or axes.length_of(inputs, axis) is None:
-            raise CannotApply("--seq-len needs ids of two axes or features of three: give other sizes with --input")
-        inputs = axes.with_length(inputs, axis, scenario.seq_len)
+        if axes.length_of(inputs) is None:
+            raise CannotPlan("--seq-len needs ids of two axes or features of three: give other sizes with --input")
+        inputs = axes.with_length(inputs, scenario.seq_len)
     if scenario.batch or scenario.accumulate > 1:
-        if axis is None:
-            raise CannotApply('the inputs have no batch axis: give one, as in --input "f32[B=8,10]"')
-        batch = scenario.batch or axes.batch_of(inputs, axis) or 1
-        inputs = axes.with_batch(inputs, axis, -(-batch // scenario.accumulate))
+        if inputs.batch_axis is None:
+            raise CannotPlan('the inputs have no batch axis: give one, as in --input "f32[B=8,10]"')
+        batch = scenario.batch or axes.batch_of(inputs) or 1
+        inputs = axes.with_batch(inputs, -(-batch // scenario.accumulate))
     if scenario.dtype:
         dtype = getattr(torch, scenario.dtype)
         inputs = inputs.changed(lambda _, tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
     return inputs
-
-
-def reason_for(error: BaseException) -> Reason:
-    channel.debug(error)
-    return failures.reason(error)
 
 
 def weigh(models: list[nn.Module]) -> tuple[int, int]:
@@ -98,7 +86,6 @@ def _aliased(_: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _moved(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _moved(_: str, tensor: torch.Tensor) -> torch.Tensor:
     """One batch stays on the device throughout, as each of a real loop's does until the next replaces it."""
-    device = HOST if vocabulary.role_of(name) == "lengths" else machine.kind
-    return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+    return tensor.detach().to(machine.kind, copy=True).requires_grad_(tensor.requires_grad)

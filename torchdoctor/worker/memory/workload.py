@@ -1,6 +1,5 @@
 """The training loop that is assumed for a model which comes without one."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,25 +9,23 @@ from torch import nn
 from torchdoctor.records.allocations import Assumption
 from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import count_of
-from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.memory import optimizers
-from torchdoctor.worker.tracing.containers import tensors_within
+from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.step import Step, outputs_in
 from torchdoctor.worker.weightless.recorder import Recorder
 
 MICRO_BATCHES = 2  # each later one repeats the second
 
 
-def run(model: nn.Module, forward: Callable[[], Any], scenario: Scenario, steps: int, recorder: Recorder) -> None:
+def run(model: nn.Module, batch: Callable[[], Inputs], scenario: Scenario, steps: int, recorder: Recorder) -> None:
     model.train(not scenario.inference)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = optimizers.make(scenario.optimizer, weights) if weights and not scenario.inference else None
     for _ in range(steps):
         for _ in range(min(scenario.accumulate, MICRO_BATCHES)):
-            with torch.set_grad_enabled(not scenario.inference), autocast(scenario):
-                loss = _loss_of(forward(), scenario)
-            if loss is not None and loss.requires_grad:
-                loss.backward()
-            del loss
+            with torch.set_grad_enabled(not scenario.inference):
+                loss_of = (lambda _: None) if scenario.inference else _loss_of
+                Step(model, batch(), loss_of, scenario.autocast).backward(keep_outputs=False)
         if optimizer:
             optimizer.step()
             optimizer.zero_grad()
@@ -36,21 +33,13 @@ def run(model: nn.Module, forward: Callable[[], Any], scenario: Scenario, steps:
             recorder.end_step()
 
 
-def autocast(scenario: Scenario) -> contextlib.AbstractContextManager[Any]:
-    if scenario.autocast:
-        return torch.autocast(machine.kind, getattr(torch, scenario.autocast))
-    return contextlib.nullcontext()
-
-
-def _loss_of(output: Any, scenario: Scenario) -> torch.Tensor | None:
-    if scenario.inference:
-        return None
+def _loss_of(output: Any) -> torch.Tensor | None:
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     if isinstance(own, torch.Tensor) and own.numel() == 1 and own.requires_grad:
         return own
     losses = [
         (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float().square().mean()
-        for tensor in {id(tensor): tensor for tensor in tensors_within(output)}.values()
+        for tensor in outputs_in(output)
         if tensor.requires_grad
     ]
     return sum(losses[1:], losses[0]) if losses else None

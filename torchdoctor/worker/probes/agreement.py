@@ -1,206 +1,29 @@
-"""Run the same weights and inputs in two places, and name the first operation whose results part."""
+"""What only a real accelerator can tell: whether it agrees with the CPU."""
 
-import contextlib
-import math
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from torchdoctor.records.common import Operation
-from torchdoctor.records.precision import Disagreement
-from torchdoctor.worker import compat
-from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.probes import precision
-from torchdoctor.worker.providers.file.session import reseed
-from torchdoctor.worker.subject import step
+from torchdoctor.records.common import Observation
+from torchdoctor.records.progress import Remark
+from torchdoctor.worker.analyses.agreement import Side, Unsteady, compare
+from torchdoctor.worker.devices import violations
+from torchdoctor.worker.devices.machine import HOST, machine
+from torchdoctor.worker.probes import Need, probe
 from torchdoctor.worker.subject.subject import Subject
-from torchdoctor.worker.tracing import holdings
-from torchdoctor.worker.tracing.containers import tensors_in
-from torchdoctor.worker.tracing.events import Call, Origin
-from torchdoctor.worker.tracing.tracer import Observer, tracer, unobserved
-
-# Rounding alone is a thousand times smaller. A gradient also moves when it tips a ReLU or a maximum the other way.
-OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.05
-# A model may amplify rounding: it is allowed this many times what a nudge of its weights does on the reference.
-AMPLIFICATION, NUDGE = 10, 8
-# A gradient that is zero in theory, like that of a bias before a normalisation, is all rounding.
-NEGLIGIBLE = 0.001
-MAX_SAMPLE = 4096
-Values = dict[Any, torch.Tensor]
 
 
-class Side(NamedTuple):
-    device: str
-    dtype: torch.dtype | None = None  # None leaves the model's own
-
-    def __str__(self) -> str:
-        return self.device + (f" in {str(self.dtype).removeprefix('torch.')}" if self.dtype else "")
-
-
-class Results(NamedTuple):
-    outputs: Values
-    gradients: Values
+@probe(needs={Need.REAL_ACCELERATOR, Need.VALUES}, passes=10, feeds={"device-disagreement"})
+def agreement(subject: Subject) -> Iterator[Observation]:
+    # TF32, the default for convolutions, keeps three digits: enough to tip ReLUs and so to move gradients.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    yield between(subject, Side(HOST), Side(machine.kind))
 
 
-class Unsteady(Exception):
-    """The model does not agree with itself."""
-
-
-def compare(subject: Subject, reference: Side, other: Side) -> Disagreement | None:
-    runs = _Runs(subject)
-    expected, nudged = runs.run(reference), runs.run(reference, nudge=True)
-    if max(_differences(expected.outputs, nudged.outputs, 0).values(), default=0) > OUTPUT_TOLERANCE:
-        raise Unsteady
-    got, floors = runs.run(other), (0, NEGLIGIBLE * max(map(_size, expected.gradients.values()), default=0))
-    for part, least in enumerate((OUTPUT_TOLERANCE, GRADIENT_TOLERANCE)):
-        noise = _differences(expected[part], nudged[part], floors[part])
-        for name, difference in _differences(expected[part], got[part], floors[part]).items():
-            if difference > (tolerance := max(least, AMPLIFICATION * noise.get(name, math.inf))):
-                first, in_backward = _first_to_part(runs, (reference, other), tolerance, floors)
-                return Disagreement(str(reference), str(other), name, difference, tolerance, first, in_backward)
-    return None
-
-
-def _first_to_part(
-    runs: "_Runs", sides: tuple[Side, Side], tolerance: float, floors: tuple[float, float]
-) -> tuple[Operation | None, bool]:
-    traces = _Trace(), _Trace()
-    for side, trace in zip(sides, traces, strict=True):
-        runs.run(side, observer=trace)
-    for in_backward in False, True:
-        expected, got = (trace.results[in_backward] for trace in traces)
-        for (call, _), difference in _differences(expected, got, floors[in_backward]).items():
-            if difference > tolerance:
-                return traces[1].origins[call].describe(), in_backward
-    return None, False
-
-
-def _differences(expected: Values, got: Values, floor: float) -> dict[Any, float]:
-    with unobserved():
-        shared = ((key, value) for key, value in expected.items() if key in got)
-        return {key: _gap(value, got[key]) / (max(_size(value), floor) or 1) for key, value in shared}
-
-
-def _size(values: torch.Tensor) -> float:
-    return float(values.nan_to_num(0, 0, 0).square().mean().sqrt())
-
-
-def _gap(expected: torch.Tensor, got: torch.Tensor) -> float:
-    if expected.shape != got.shape:
-        return math.inf
-    same = (expected == got) | (expected.isnan() & got.isnan())
-    return float((expected - got).masked_fill(same, 0).square().mean().sqrt().nan_to_num(math.inf, math.inf))
-
-
-def _kept(tensor: torch.Tensor | None, limit: int | None = None) -> torch.Tensor | None:
-    if tensor is None or not tensor.is_floating_point() or tensor.is_nested or not tensor.numel():
-        return None
-    with unobserved():
-        values = (tensor if tensor.layout == torch.strided else tensor.to_dense()).flatten()
-        return values[:: values.numel() // limit + 1 if limit else 1].cpu().to(torch.float64, copy=True)
-
-
-class _Runs:
-    """Each builds the model afresh, with the first one's weights."""
-
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._weights: list[torch.Tensor] | None = None
-
-    def run(self, side: Side, nudge: bool = False, observer: Observer | None = None) -> Results:
-        subject = self._subject
-
-        def cast(_: str, tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(side.dtype) if side.dtype and tensor.is_floating_point() else tensor
-
-        with _meaning(side.device), precision.without_autocast():
-            model = self._prepare(side, nudge)
-            reseed(int(nudge))  # so that a model which draws random numbers gives itself away
-            with tracer.watching(observer or Observer()):
-                outputs = step.outputs_in(subject.forward(subject.inputs.changed(cast)))
-            kept = {"the output" if len(outputs) == 1 else f"output {n}": _kept(t) for n, t in enumerate(outputs, 1)}
-            if roots := [t for t in outputs if t.requires_grad and t.is_floating_point()]:
-                generator = torch.Generator().manual_seed(0)
-                directions = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
-                torch.autograd.backward(roots, directions)
-        gradients = {f"the gradient of `{name}`": _kept(p.grad) for name, p in step.trainable(model).items()}
-        return Results(*({name: t for name, t in part.items() if t is not None} for part in (kept, gradients)))
-
-    def _prepare(self, side: Side, nudge: bool) -> nn.Module:
-        precision.rebuild_on(self._subject, side.device)
-        model = self._subject.model.to(dtype=side.dtype).eval()
-        for layer in model.modules():
-            if isinstance(layer, compat.RNNBase):  # cuDNN has no backward in eval mode
-                layer.train().dropout = 0.0
-        loose = [holding.value for holding in holdings.holdings(model) if isinstance(holding.value, torch.Tensor)]
-        if self._weights is None:
-            step.perturb(model)
-        with unobserved():
-            tensors = [tensor for tensor in (*holdings.state_of(model), *loose) if tensor.is_floating_point()]
-            self._weights = self._weights or [tensor.to("cpu", copy=True) for tensor in tensors]
-            for tensor, weight in zip(tensors, self._weights, strict=True):
-                noise = NUDGE * torch.finfo(weight.dtype).eps * torch.randn_like(weight) if nudge else 0
-                tensor.data = (weight * (1 + noise)).to(tensor)
-        return model
-
-
-@contextlib.contextmanager
-def _meaning(device: str) -> Iterator[None]:
-    """For the while, an accelerator that the code names is this device."""
-    outer, machine.kind = machine.kind, device
+def between(subject: Subject, reference: Side, other: Side) -> Observation:
     try:
-        yield
-    finally:
-        machine.kind = outer
-
-
-class _Trace(Observer):
-    """A sample of what each call gives, and of what its backward gives to each input.
-
-    Calls are matched by their line, since devices break one call into different operators.
-    """
-
-    def __init__(self) -> None:
-        self.results = Results({}, {})
-        self.origins: dict[Any, Origin] = {}
-        self._counts = Counter[Any]()
-        self._first_node = 0
-        self._edges: list[Any] = []
-
-    def calling(self, call: Call) -> None:
-        if call.outermost:
-            self._first_node = compat.next_node_number()
-            self._edges = [(t.grad_fn, t.output_nr) if t.grad_fn else id(t) for t in call.tensors()]
-
-    def called(self, call: Call, result: Any) -> None:
-        if not call.outermost or not call.origin.in_forward:
-            return
-        self._counts[place := (call.origin.site, call.name)] += 1
-        key = place, self._counts[place]
-        self.origins[key] = call.origin
-        outputs = tensors_in((call.args[0] if call.name == "__setitem__" else result,))
-        for position, output in enumerate(outputs):
-            if "empty" not in call.name and (sample := _kept(output, MAX_SAMPLE)) is not None:
-                self.results.outputs[key, position] = sample
-        pending, seen = [output.grad_fn for output in outputs], set()
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen or hasattr(node, "variable") or compat.node_number(node) < self._first_node:
-                continue
-            seen.add(node)
-            for slot, edge in enumerate(node.next_functions):
-                source = id(edge[0].variable) if hasattr(edge[0], "variable") else edge
-                if source in self._edges:
-                    node.register_hook(self._adding((key, self._edges.index(source)), slot))
-                pending.append(edge[0])
-
-    def _adding(self, key: Any, slot: int) -> Any:
-        def add(gradients: tuple[torch.Tensor | None, ...], _: Any) -> None:
-            if (sample := _kept(gradients[slot], MAX_SAMPLE)) is not None:
-                with unobserved():
-                    self.results.gradients[key] = self.results.gradients.get(key, 0) + sample
-
-        return add
+        with violations.collected():
+            found = compare(subject, reference, other)
+    except Unsteady:
+        return Remark(f"{other} was not compared with {reference}: the output is random, even in eval mode")
+    return found or Remark(f"outputs and gradients on {other} agree with those on {reference}")

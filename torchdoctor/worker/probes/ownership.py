@@ -9,27 +9,53 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchdoctor.records.common import Layer
+from torchdoctor.records.common import Layer, Observation
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses.graphs import graph_of
+from torchdoctor.worker.probes import Need, probe
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings, layers, sites
-from torchdoctor.worker.tracing.events import Call, Op
+from torchdoctor.worker.tracing.events import Call, Op, place_of
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
+CALLS = 2  # enough to tell a layer that is built once from one that is built every time
 _SEEN = "_torchdoctor_ran"  # on the module, as a new one often takes the `id` of the last
 
 
-class Ownership(Observer):
+@probe(
+    needs={Need.EACH_DEVICE},  # `nn.Parameter(...).to(device)` is still a parameter on the CPU
+    passes=CALLS,
+    feeds={"unregistered-module", "unregistered-parameter", "unregistered-tensor", "layer-in-forward"}
+    | {"device-mismatch", "graph-carried-over"},
+)
+def ownership(subject: Subject) -> Iterator[Observation]:
+    """A script may hand its optimizer the strays itself, or train them as a model of their own."""
+    held = [p for optimizer in subject.optimizers for group in optimizer.param_groups for p in group["params"]]
+    subject.model.train()
+    with tracer.watching(_Uses()) as uses:
+        for _ in range(CALLS):
+            subject.forward()
+    with compat.functions_off():
+        adopted = {place_of(facts(parameter).made) for parameter in held}
+        models = subject.model, *subject.other_models
+        strays = list(
+            uses.unregistered(subject.model, set(map(id, [*held, *(p for m in models for p in m.parameters())])))
+        )
+    yield from strays
+    yield from (seen for seen in uses.built_in_forward() if seen.layer.built not in adopted)
+
+
+class _Uses(Observer):
     def __init__(self) -> None:
         self._read: set[int] = set()  # storages that need a gradient
         self._ran: set[int] = set()
         self._constructions: Counter[sites.Site | None] = Counter()
         self._parameters = WeakIdKeyDictionary()
         self._wraps: Counter[sites.Site | None] = Counter()
-        self._newborn: dict[sites.Site | None, BuiltInForward] = {}
+        self._built: dict[sites.Site | None, BuiltInForward] = {}
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         if tracer.running.modules:
@@ -52,24 +78,22 @@ class Ownership(Observer):
             if not (outer and layers.construction_of(outer[0]).in_forward):
                 vars(module)[_SEEN] = True
                 self._constructions[built.site] += 1
-                self._newborn[built.site] = BuiltInForward(layers.describe(module), every_call=False)
+                self._built[built.site] = BuiltInForward(layers.describe(module), every_call=False)
 
-    def built_in_forward(self, calls: int) -> Iterator[BuiltInForward]:
-        for site, seen in self._newborn.items():
-            yield BuiltInForward(seen.layer, every_call=self._constructions[site] >= calls > 1)
+    def built_in_forward(self) -> Iterator[BuiltInForward]:
+        for site, seen in self._built.items():
+            yield BuiltInForward(seen.layer, every_call=self._constructions[site] >= CALLS)
         for site, count in self._wraps.items():
-            if count >= calls > 1:
+            if count >= CALLS:
                 yield BuiltInForward(Layer("Parameter", "", sites.span_of(site), builtin=True), every_call=True)
 
-    def unregistered(self, model: nn.Module) -> Iterator[Unregistered]:
-        owned = set(map(id, model.parameters()))
+    def unregistered(self, model: nn.Module, owned: set[int]) -> Iterator[Unregistered]:
         strays: list[Unregistered] = []
-        with compat.functions_off():
-            for holding in holdings.holdings(model):
-                if isinstance(holding.value, nn.Module):
-                    strays += self._stray_module(holding, owned)
-                elif facts(holding.value).number in self._read:
-                    strays += _stray_tensor(holding, owned)
+        for holding in holdings.holdings(model):
+            if isinstance(holding.value, nn.Module):
+                strays += self._stray_module(holding, owned)
+            elif facts(holding.value).number in self._read:
+                strays += _stray_tensor(holding, owned)
         # Like layers in one list give equal observations, of which only one would be sent.
         for stray, count in Counter(strays).items():
             yield replace(stray, trainable=stray.trainable * count)
@@ -80,7 +104,10 @@ class Ownership(Observer):
         has_mode = any(
             isinstance(m, compat.Dropout | compat.BatchNorm) and id(m) in self._ran for m in module.modules()
         )
-        if (used or (has_mode and module.training)) and not layers.construction_of(module).in_forward:
+        is_cared_for = not owned.isdisjoint(map(id, module.parameters()))
+        if (used or (has_mode and module.training and not is_cared_for)) and not layers.construction_of(
+            module
+        ).in_forward:
             yield Unregistered(holding.holder("module"), sum(p.numel() for p in used), has_mode)
 
 

@@ -2,21 +2,33 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from torchdoctor.records.common import Observation
 from torchdoctor.records.memory import Repeats
+from torchdoctor.worker.devices import violations
+from torchdoctor.worker.probes import Need, probe
+from torchdoctor.worker.subject.capacity import thrifty
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.storages import ledger
-from torchdoctor.worker.tracing.tracer import Observer
+from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 MIN_PASSES = 3
 
 
-class Passes(Observer):
-    """Watch one forward."""
+@probe(needs={Need.FULL_SIZE}, passes=1, feeds={"activation-growth"})
+def repeats(subject: Subject) -> Iterator[Observation]:
+    subject.model.train()
+    with violations.collected(), thrifty(), tracer.watching(_Passes()) as passes:
+        subject.forward(subject.given)
+    yield from filter(None, [passes.steepest()])
 
+
+class _Passes(Observer):
     def __init__(self) -> None:
         self._levels: dict[nn.Module, list[int]] = defaultdict(list)
         self._called_at: dict[nn.Module, sites.Site | None] = {}

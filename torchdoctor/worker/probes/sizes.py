@@ -1,58 +1,26 @@
-"""What a model weighs, and what a training step on it holds at once."""
+"""What a training step holds at once."""
 
-from typing import Any
+from collections.abc import Iterator
 
-import torch
-from torch import nn
-
-from torchdoctor.records.common import Operation
-from torchdoctor.records.memory import LargeTensor, Parameters
+from torchdoctor.records.common import Observation
 from torchdoctor.records.reasons import Gap
 from torchdoctor.records.scenario import AS_WRITTEN, STEPS
-from torchdoctor.worker import channel, compat
+from torchdoctor.worker.analyses.structure import Shapes
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.memory import tracing
-from torchdoctor.worker.probes.repeats import Passes
+from torchdoctor.worker.probes import Need, probe
 from torchdoctor.worker.subject.subject import Subject
-from torchdoctor.worker.tracing import layers
-from torchdoctor.worker.tracing.storages import operand
 from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.allocations import LargestTensors
 
 
-def weigh(model: nn.Module) -> None:
-    parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
-    channel.send(Parameters(sum(p.numel() for p in parameters), sum(p.nbytes for p in parameters if not p.is_sparse)))
-    named = [*model.named_parameters(), *model.named_buffers()]
-    named = [(name, t) for name, t in named if not nn.parameter.is_lazy(t) and t.layout == torch.strided]
-    if named:
-        name, tensor = max(named, key=lambda pair: pair[1].nbytes)
-        owner = model.get_submodule(name.rpartition(".")[0])
-        made = Operation(name, layers.weight(model, name).built, layers.describe(owner))
-        with compat.functions_off():
-            channel.send(LargeTensor(operand(tensor, name), tensor.nbytes, made, is_weight=True))
-
-
-class _LastForward(Passes):
-    def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not compat.in_backward():
-            if not tracer.running.modules:
-                super().__init__()
-            super().entering(module, args, kwargs)
-
-
-def probe_step(subject: Subject) -> None:
+@probe(needs={Need.FULL_SIZE, Need.NO_LOOP}, passes=STEPS, feeds={"oversized-tensor", "over-budget", "memory-growth"})
+def sizes(subject: Subject) -> Iterator[Observation]:
     """The trace that `memplan` would make."""
-    channel.stage("sizing a training step")
-    with channel.held_back(), tracer.watching(LargestTensors()) as largest, tracer.watching(_LastForward()) as passes:
-        traced = tracing.trace(subject.model, subject.inputs, AS_WRITTEN, STEPS)
-    violations.forget()
-    for seen in largest.seen():
-        if not seen.is_weight:
-            channel.send(seen)
-    if traced.stopped:
-        channel.send(Gap("probe-failed", detail="the sizing of a step", cause=traced.stopped, minor=True))
-        return
-    channel.send(traced)
-    if repeats := passes.steepest():
-        channel.send(repeats)
+    with violations.collected(), tracer.watching(LargestTensors()) as largest, tracer.watching(Shapes()) as shapes:
+        traced = tracing.trace(subject.model, subject.given, AS_WRITTEN, STEPS)
+    yield shapes.tree_of(subject.model)  # if forward has failed, it shows how far the shapes got
+    yield from (seen for seen in largest.seen() if not seen.is_weight)
+    yield (
+        Gap("probe-failed", detail="the `sizes` probe", cause=traced.stopped, minor=True) if traced.stopped else traced
+    )

@@ -1,25 +1,58 @@
 """Train for a few steps on one device, then predict. The simulator reports what the device would refuse as it goes."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
 
 import psutil
 import torch
 
+from torchdoctor.records.common import Observation
+from torchdoctor.records.crash import Phase
 from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.records.memory import Iterations
+from torchdoctor.records.progress import Remark
 from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses import growth
 from torchdoctor.worker.analyses.graphs import NodeOrigins, is_freed_graph_error, is_inplace_error
-from torchdoctor.worker.probes.ownership import Ownership
-from torchdoctor.worker.probes.stopping import Stopped, reporting_failures
-from torchdoctor.worker.providers.file.session import reseed
-from torchdoctor.worker.subject import step
+from torchdoctor.worker.blame import failures
+from torchdoctor.worker.devices import half_precision, real
+from torchdoctor.worker.devices.machine import HOST, machine
+from torchdoctor.worker.probes import Need, Stop, probe
+from torchdoctor.worker.subject.capacity import has_values
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import ledger
-from torchdoctor.worker.tracing.tracer import tracer
+from torchdoctor.worker.tracing.tracer import failed_calls, tracer
+
+_OF_DEVICES = {"device-mismatch", "needs-cpu", "gpu-unsupported", "mps-unsupported", "mps-float64"}
+_OF_DEVICES |= {"cudnn-eval-backward", "cudnn-output-changed"}
+_OF_DEVICES |= {"unregistered-module", "unregistered-parameter", "unregistered-tensor"}
+_OF_STEPS = {"exception", "fatal-signal", "inplace-breaks-backward", "graph-carried-over"}
+_OF_STEPS |= {"memory-leak", "hook-leak", "activation-growth"}
+
+
+@probe(needs={Need.EACH_DEVICE, Need.NO_LOOP}, passes=6, feeds=_OF_DEVICES | _OF_STEPS)
+def training(subject: Subject) -> Iterator[Observation]:
+    loop = _Loop(subject, backward=True)
+    try:
+        loop.run(subject.options.steps, f"training on {subject.device}")
+    finally:
+        if loop.tensor_bytes:
+            channel.send(Iterations(tuple(loop.tensor_bytes), tuple(loop.process_bytes)))
+    yield from (grown := loop.growth())
+    if any(getattr(seen, "nodes_per_step", 0) for seen in grown):
+        forward_only = _Loop(subject, backward=False)  # backward frees most of a kept graph, and so hides its cost
+        forward_only.run(growth.MIN_CENSUSES, f"running without backward on {subject.device}")
+        yield from forward_only.growth()
+    channel.stage(f"predicting on {subject.device}")
+    with _reporting_failures(subject, "eval mode"):
+        subject.model.eval()
+        subject.forward()
+    if not machine.simulated and machine.kind != HOST:
+        yield Remark(real.memory_used())
 
 
 class _Loop:
@@ -30,39 +63,33 @@ class _Loop:
         self.process_bytes: list[int] = []
 
     def run(self, steps: int, stage: str) -> None:
-        model, process = self._subject.model.train(), psutil.Process()
+        model, process = self._subject.model, psutil.Process()
         with tracer.watching(self._origins):
             for number in range(steps):
                 channel.stage(f"{stage}, step {number + 1}")
-                reseed(number)
-                self._step()
+                self._step(number)
                 gc.collect()
                 self.tensor_bytes.append(ledger.bytes)
                 self.process_bytes.append(process.memory_info().rss)
                 self._census.take(growth.variables_of(model), [model])
 
-    def report_growth(self) -> bool:
-        """Whether a graph is being kept."""
-        found = list(self._census.growth(self.tensor_bytes, self._backward))
-        for seen in *found, *self._census.hook_growth():
-            channel.send(seen)
-        return any(seen.nodes_per_step for seen in found)
+    def growth(self) -> list[Observation]:
+        return [*self._census.growth(self.tensor_bytes, self._backward), *self._census.hook_growth()]
 
-    def _step(self) -> None:
+    def _step(self, seed: int) -> None:
         subject = self._subject
         self._origins.start_step()
         names = self._names_of_kept_graphs()
-        with reporting_failures(subject, "forward"):
-            loss = step.loss_of(step.outputs_in(subject.forward()))
-        if loss is None or not self._backward:
-            return
-        with reporting_failures(subject, "backward"):
-            try:
-                loss.backward()
-            except RuntimeError as error:
-                self._explain(error, loss, names)
-                raise
-        subject.model.zero_grad()
+        with _reporting_failures(subject, "forward"):
+            step = subject.step(seed=seed)
+        if self._backward:
+            with _reporting_failures(subject, "backward"):
+                try:
+                    step.backward(keep_outputs=False)
+                except RuntimeError as error:
+                    self._explain(error, step.loss, names)
+                    raise
+            subject.model.zero_grad()
 
     def _names_of_kept_graphs(self) -> dict[int, tuple[str, str, torch.nn.Module | None]]:
         with compat.functions_off():
@@ -78,7 +105,8 @@ class _Loop:
     ) -> None:
         if is_inplace_error(error):
             channel.send(self._origins.inplace_break([loss]))
-            raise Stopped(Gap("broken-backward", detail="a tensor that was changed in place")) from error
+            channel.send(Gap("broken-backward", detail="a tensor that was changed in place"))
+            raise Stop from error
         if is_freed_graph_error(error) and self._origins.carried:
             key, made, used, from_init = self._origins.carried[0]
             path, name, owner = names.get(key, (None, "", None))
@@ -86,24 +114,34 @@ class _Loop:
             if stored is None or (stored.code.co_name == "__init__") != from_init:
                 stored = made.site if made else None
             channel.send(CarriedGraph(path, sites.span_of(stored), place_of(used), from_init))
-            raise Stopped(Gap("broken-backward", detail="a graph that the last one freed")) from error
+            channel.send(Gap("broken-backward", detail="a graph that the last one freed"))
+            raise Stop from error
 
 
-def probe(subject: Subject, steps: int) -> None:
-    loop = _Loop(subject, backward=True)
+@contextlib.contextmanager
+def _reporting_failures(subject: Subject, during: Phase) -> Iterator[None]:
     try:
-        with tracer.watching(Ownership()) as ownership:
-            loop.run(steps, f"training on {subject.device}")
-    finally:
-        for seen in *ownership.unregistered(subject.model), *ownership.built_in_forward(len(loop.tensor_bytes)):
-            channel.send(seen)
-        if loop.tensor_bytes:
-            channel.send(Iterations(tuple(loop.tensor_bytes), tuple(loop.process_bytes)))
-    if loop.report_growth():  # backward frees most of a kept graph, which hides what it costs in validation
-        forward_only = _Loop(subject, backward=False)
-        forward_only.run(growth.MIN_CENSUSES, f"running without backward on {subject.device}")
-        forward_only.report_growth()
-    channel.stage(f"predicting on {subject.device}")
-    with reporting_failures(subject, "eval mode"):
-        subject.model.eval()
-        subject.forward()
+        yield
+    except Stop:
+        raise
+    except (Exception, SystemExit) as error:
+        if _is_the_models(cause := subject.root_cause(error), subject, during):
+            channel.send(failures.describe(cause, during))
+        else:
+            channel.send(Gap("probe-failed", detail=f"{during} on {subject.device}", cause=failures.reason(cause)))
+        raise Stop from error
+
+
+def _is_the_models(error: BaseException, subject: Subject, during: Phase) -> bool:
+    """And not a guess's, this machine's or the simulator's."""
+    if failures.is_of_the_machine(error) or failures.is_our_own(error) or isinstance(error, NotImplementedError):
+        return False
+    if during == "eval mode" and subject.recipe.guessed:  # it may want other inputs there
+        return False
+    if subject.device != HOST and half_precision.is_refusal(error):  # under the model's own autocast
+        return True
+    if subject.device != HOST or not has_values(holdings.state_of(subject.model)):
+        # The same code has run on the CPU, so a failure inside torch is more likely a limit of ours.
+        frames = sites.frames_of(error)
+        return not failed_calls(error) and bool(frames) and sites.is_users(frames[0].f_code.co_filename)
+    return True

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchdoctor.records.allocations import Assumption
-from torchdoctor.worker.memory.transforms.checkpointing import CannotApply
+from torchdoctor.records.reasons import CannotPlan
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import layers, sites
 
@@ -53,4 +53,4 @@ def _inputs(model: Any, config: Any) -> dict[str, torch.Tensor]:
         side = getattr(config, "image_size", 224)
         sides = (side, side) if isinstance(side, int) else tuple(side)
         return {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), *sides, dtype=model.dtype)}
-    raise CannotApply(f"`{name}` takes `{model.main_input_name}`: give its inputs with --input")
+    raise CannotPlan(f"`{name}` takes `{model.main_input_name}`: give its inputs with --input")

@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -14,14 +14,14 @@ from torch import nn
 
 from torchdoctor.source import reading, syntax
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.tracing import containers, layers, sites
+from torchdoctor.worker.tracing import containers, layers
 from torchdoctor.worker.tracing.events import Origin
 from torchdoctor.worker.tracing.sites import Site
 from torchdoctor.worker.tracing.storages import facts
 
 _REGISTERS = {"register_buffer", "register_parameter", "add_module", "register_module"}
 _ADDS = {"append", "extend", "insert", "add_module", "update"}
-_NAMES_A_DEVICE = re.compile(r"device|\.cuda\(|\.to\(['\"](cuda|mps)", re.IGNORECASE)
+_NAMES_A_DEVICE = re.compile(r"\bdevice=|\.cuda\(|\.to\((?!torch\.|dtype=|'cpu)")
 _INTERNAL = set(vars(nn.Module())) - {"_modules", "_parameters", "_buffers"}
 
 
@@ -33,15 +33,6 @@ class _Assignment:
     target: ast.expr
     function: ast.AST
     values: list[ast.expr] = field(default_factory=list)
-
-
-def own_code(kind: type) -> Iterator[CodeType]:
-    """The methods that the user wrote in this very class, the constructor first."""
-    for name in sorted(vars(kind), key=lambda name: name != "__init__"):
-        if inspect.isfunction(method := vars(kind)[name]):
-            code = getattr(inspect.unwrap(method), "__code__", None)
-            if code and sites.is_users(code.co_filename):
-                yield code
 
 
 def recover(model: nn.Module) -> None:
@@ -58,8 +49,9 @@ class _Recovery:
             return
         self._seen.add(id(module))
         built = layers.record_construction(module, site, in_forward=False)
-        _retarget(vars(module))
         assignments = self._assignments_of(type(module))
+        literal = {name for name, made in assignments.items() if all(type(v) is ast.Constant for v in made.values)}
+        _retarget(vars(module), literal)
         held = {name: value for name, value in vars(module).items() if name not in _INTERNAL}
         for registry in "_modules", "_parameters", "_buffers":
             held |= held.pop(registry)
@@ -89,7 +81,7 @@ class _Recovery:
         if kind not in self._assignments:
             found = self._assignments[kind] = {}
             for base in kind.__mro__:
-                for code in own_code(base):
+                for code in layers.own_code(base):
                     found.update({name: made for name, made in _assigned_in(code).items() if name not in found})
                 for method in filter(inspect.isfunction, vars(base).values()):
                     if "__spec__" not in method.__globals__:  # sent by value: an import would have chosen anew
@@ -97,11 +89,11 @@ class _Recovery:
         return self._assignments[kind]
 
 
-def _retarget(namespace: dict[str, Any]) -> None:
+def _retarget(namespace: dict[str, Any], literal: Container[str] = ()) -> None:
     """`device = "cuda" if torch.cuda.is_available() else "cpu"` was settled on the caller's machine."""
     for name, value in namespace.items():
         is_device = isinstance(value, str | torch.device) and re.fullmatch(r"(cpu|cuda|mps)(:\d+)?", str(value))
-        if is_device and "dev" in name.lower():
+        if is_device and name not in literal:
             namespace[name] = machine.kind if isinstance(value, str) else torch.device(machine.kind)
 
 

@@ -11,7 +11,7 @@ from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.crash import Phase, Raised
 from torchdoctor.records.job import Script
 from torchdoctor.records.reasons import Gap
-from torchdoctor.source.reading import Unreadable
+from torchdoctor.source.reading import Unreadable, rejected_cells
 from torchdoctor.worker import compat, guards
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.blame.requirements import requirements_of
@@ -30,12 +30,14 @@ _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
 _CLASS_LOSSES = {"cross_entropy", "nll_loss", "multi_margin_loss"}
 
 
-def obstacle(error: BaseException, script: Script) -> Gap | None:
+def obstacle(error: BaseException, file: str, script: Script) -> Gap | None:
     """What stopped the script, if that says nothing against it."""
     why, chain = failures.reason(error), list(_chain(error))
     text = " ".join(map(failures.text_of, chain))
     if isinstance(error, Unreadable):
         return Gap("unreadable", detail=str(error), total=True)
+    if isinstance(error, NameError) and any(str(error.name) in text for _, text in rejected_cells(file)):
+        return Gap.of(why)
     if isinstance(error, SystemExit):
         how = f"status {error.code}" if isinstance(error.code, int) else f"the message: {failures.text_of(error)}"
         return Gap("script-exited", detail=how)
@@ -75,7 +77,7 @@ def describe(error: BaseException, loop: Loop, sources: Sources) -> Observation:
         why = "every parameter behind it is frozen" if torch.is_grad_enabled() else "autograd is switched off"
         raised = replace(raised, detail=f"the loss has no graph: {why}, or it was made from plain numbers")
     remedy = raised.remedy or "mend this line, then run again: what follows it was not reached"
-    return _from_loader_worker(replace(raised, remedy=remedy), error)
+    return _from_loader_worker(replace(raised, remedy=remedy, on_nan=loop.tested_nan and not calls), error)
 
 
 def _has_run(forward: Forward, loop: Loop) -> bool:

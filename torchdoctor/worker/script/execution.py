@@ -1,7 +1,6 @@
 """Execute a script as Python would, and end it at a step limit."""
 
 import builtins
-import contextlib
 import importlib.machinery
 import os
 import runpy
@@ -53,7 +52,7 @@ def end_job() -> NoReturn:
 
 def flush() -> None:
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):  # the script may have closed or replaced it
+        with channel.tolerating():  # the script may have closed or replaced it
             stream.flush()
 
 

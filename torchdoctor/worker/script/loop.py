@@ -17,10 +17,10 @@ from torchdoctor.worker.analyses.graphs import NodeOrigins, graph_of
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.script.models import Models
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
-from torchdoctor.worker.script.uses import Use, Uses, is_loss
+from torchdoctor.worker.script.uses import Use, Uses
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.containers import tensors_within
-from torchdoctor.worker.tracing.events import Call
+from torchdoctor.worker.tracing.events import Call, is_loss
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 
@@ -109,6 +109,7 @@ class Loop(Observer):
         self.loss_scale: float | None = None  # under a GradScaler
         self.peak = 0
         self.values_are_sound = True  # until a NaN has spoilt them, or a tensor was too large to compute
+        self.tested_nan = False  # the last tensor that the script looked at held NaN or Inf
         self.ended = False  # the script has returned
         self._backward: Backward | None = None
         self._observers: list[Observer] = []

@@ -14,16 +14,18 @@ from torch.utils.data import DataLoader
 
 from torchdoctor.records.allocations import Assumption, Traced
 from torchdoctor.records.job import Job
-from torchdoctor.records.reasons import Gap, Reason
+from torchdoctor.records.reasons import CannotPlan, Gap, Reason
 from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import MIB, count_of
 from torchdoctor.worker import channel, compat, patches
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
-from torchdoctor.worker.memory import optimizers, tracing, workload
+from torchdoctor.worker.memory import optimizers, tracing, transforms, workload
 from torchdoctor.worker.memory.assumptions import Assumptions
-from torchdoctor.worker.memory.transforms import checkpointing, parallel
+from torchdoctor.worker.memory.transforms import parallel
 from torchdoctor.worker.script import execution
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of
+from torchdoctor.worker.subject.step import autocast_to
 from torchdoctor.worker.tracing.storages import ledger
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 from torchdoctor.worker.weightless.recorder import Recorder
@@ -75,7 +77,7 @@ class ScriptTrace(Observer):
             try:
                 with compat.functions_on():
                     self._change(module)
-            except checkpointing.CannotApply as error:
+            except CannotPlan as error:
                 self._refuse(error.reason.detail)
 
     def calling(self, call: Any) -> None:
@@ -85,11 +87,10 @@ class ScriptTrace(Observer):
 
     def _change(self, model: nn.Module) -> None:
         scenario = self._scenario
+        code = transforms.apply(model, replace(scenario, checkpointing=scenario.checkpointing and not self._code))
+        self._code = self._code or code
         if scenario.dtype:
-            model.to(getattr(torch, scenario.dtype))
             self._recorder.restart()  # the user would convert it before moving it
-        if scenario.checkpointing and self._code is None:
-            self._code = checkpointing.apply_checkpointing(model)
         if scenario.dtype or scenario.autocast:
             model.forward = functools.partial(_in_other_precision, model.forward, scenario)
         is_trained = any(weight.requires_grad for weight in model.parameters())
@@ -104,7 +105,7 @@ class ScriptTrace(Observer):
             self._finish()
 
     def _failed(self, error: BaseException) -> None:
-        reason = tracing.reason_for(error)
+        reason = failures.reason(error)
         if not self._forwards and not self._updates.step:
             advice = " (for a torchrun script, give --gpus)" * bool(re.search("RANK|WORLD_SIZE", str(error)))
             self._refuse(f"the script stopped before its first forward{advice}", reason)
@@ -155,7 +156,7 @@ def _in_other_precision(forward: Callable[..., Any], scenario: Scenario, *args: 
 
     if scenario.dtype:
         args, kwargs = compat.tree_map(cast(getattr(torch, scenario.dtype)), (args, kwargs))
-    with workload.autocast(scenario):
+    with autocast_to(scenario.autocast):
         output = forward(*args, **kwargs)
     return output if getattr(output, "loss", None) is not None else compat.tree_map(cast(torch.float32), output)
 

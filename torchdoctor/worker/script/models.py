@@ -14,7 +14,7 @@ from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.events import place_of
 from torchdoctor.worker.tracing.storages import facts
 
-_LOADED, _SWITCHED = "_torchdoctor_loaded", "_torchdoctor_switched"
+_SWITCHED = "_torchdoctor_switched"
 
 
 class Models:
@@ -29,12 +29,6 @@ class Models:
 
     def install(self) -> None:
         numbers: dict[sites.Site | None, int] = {}
-
-        @patches.around(nn.Module, "load_state_dict")
-        def load_state_dict(real_load: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            for part in module.modules():
-                vars(part)[_LOADED] = True
-            return real_load(module, *args, **kwargs)
 
         @patches.around(nn.Module, "train")
         def train(real_train: Any, module: nn.Module, mode: bool = True) -> Any:
@@ -70,26 +64,12 @@ class Models:
 
     def weights(self, parameters: list[torch.Tensor]) -> tuple[Weight, ...]:
         wanted = set(map(id, parameters))
-        known = {id(p): weight_of(model, name) for model, name, p in self.named_parameters() if id(p) in wanted}
+        known = {id(p): layers.weight(model, name) for model, name, p in self.named_parameters() if id(p) in wanted}
         return tuple(known.get(id(parameter)) or _loose_weight(parameter) for parameter in parameters)
 
     def switched_at(self, module: nn.Module) -> sites.Site | None:
         number = vars(module).get(_SWITCHED, len(self._switches))
         return self._switches[number] if number < len(self._switches) else None
-
-
-def weight_of(model: nn.Module, name: str) -> Weight:
-    return Weight(f"{layers.path_of(model)}.{name}", layers.weight(model, name).built)
-
-
-def owner_of(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
-
-
-def is_loaded(module: nn.Module) -> bool:
-    """Its weights come from a checkpoint. transformers sets them without `load_state_dict`."""
-    config = vars(module).get("config")
-    return bool(vars(module).get(_LOADED) or getattr(config, "_name_or_path", None))
 
 
 def _loose_weight(parameter: torch.Tensor) -> Weight:

@@ -56,11 +56,11 @@ class Ranks:
 
         _join(self.fork(count, as_rank))
 
-    def wait_for_the_others(self) -> None:
-        """A rank that left early would break the collective that another is still in."""
-        if self._all_done is not None:
-            with contextlib.suppress(threading.BrokenBarrierError):
-                self._all_done.wait(PATIENCE_SECONDS)
+    def wait_for_the_others(self) -> bool:
+        """A rank that left early would break the collective that another is still in. True if they all came."""
+        with contextlib.suppress(threading.BrokenBarrierError):
+            return self._all_done is None or self._all_done.wait(PATIENCE_SECONDS) is not None
+        return False
 
     def adopt_spawned(self, watch: Callable[[Callable[[], None]], None]) -> None:
         """A process that `torch.multiprocessing.spawn` starts afresh would be neither watched nor guarded."""

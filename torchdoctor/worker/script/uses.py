@@ -11,12 +11,11 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.containers import tensors_within
-from torchdoctor.worker.tracing.events import Call, Op, Origin
+from torchdoctor.worker.tracing.events import DIFFERENCES, Call, Op, Origin, is_loss
 from torchdoctor.worker.tracing.storages import Facts, facts
 from torchdoctor.worker.tracing.tracer import Observer
 
 _SCORES = {"argmax", "topk", "eq", "__eq__", "ne", "__ne__", "cross_entropy", "kl_div"}
-_DIFFERENCES = {"sub", "__sub__", "__rsub__"}
 _READS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__"}
 
 
@@ -99,13 +98,9 @@ class Uses(Observer):
                     use.scored = call.origin
 
     def _is_scoring(self, call: Call) -> bool:
-        if call.name in _DIFFERENCES:  # a prediction less its target
+        if call.name in DIFFERENCES:  # a prediction less its target
             tensors = call.tensors()
             alike = len(tensors) == 2 and tensors[0].numel() == tensors[1].numel() > 1
             return alike and not all(self._bits([tensor]) for tensor in tensors)
         picks_class = call.name == "max" and isinstance(call.argument(1, "dim"), int)
         return picks_class or call.name in _SCORES or is_loss(call)
-
-
-def is_loss(call: Call) -> bool:
-    return call.name.endswith("_loss") or "cross_entropy" in call.name

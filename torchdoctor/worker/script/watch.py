@@ -12,7 +12,7 @@ from torchdoctor.records.job import Job
 from torchdoctor.records.loop import FailedAfterCut, Interim
 from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import count_of
-from torchdoctor.source import mentions, scripts
+from torchdoctor.source import mentions, reading, scripts
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses.activations import Activations
 from torchdoctor.worker.script import endings, execution
@@ -20,20 +20,21 @@ from torchdoctor.worker.script.loaders import MIN_PREDICTIONS, Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
 from torchdoctor.worker.script.updates import Update
-from torchdoctor.worker.script.watchers.belongings import Belongings
 from torchdoctor.worker.script.watchers.broadcasts import Broadcasts
+from torchdoctor.worker.script.watchers.capture import Capture
 from torchdoctor.worker.script.watchers.clearing import Clearing
 from torchdoctor.worker.script.watchers.copies import Copies
 from torchdoctor.worker.script.watchers.failed_backward import FailedBackward
 from torchdoctor.worker.script.watchers.gradients import Gradients
 from torchdoctor.worker.script.watchers.leaks import Leaks
-from torchdoctor.worker.script.watchers.mixing import Samples
 from torchdoctor.worker.script.watchers.modes import Modes
 from torchdoctor.worker.script.watchers.moves import Moves
 from torchdoctor.worker.script.watchers.numerics import Numerics
 from torchdoctor.worker.script.watchers.optimizers import Optimizers
+from torchdoctor.worker.script.watchers.samples import Samples
 from torchdoctor.worker.script.watchers.sizes import Sizes
 from torchdoctor.worker.script.watchers.sources import Sources
+from torchdoctor.worker.script.watchers.uninitialised import Initialisation
 from torchdoctor.worker.script.watchers.vitals import Vitals
 from torchdoctor.worker.tracing.tracer import failed_calls
 
@@ -54,14 +55,15 @@ class Watch(Watcher):
         self._may_train = mentions.names_any(scripts.own_files(job.target), _TRAINS)
         self._loaders, self._sources = Loaders(loop, job.script.cut_loaders), Sources(loop)
         self._vitals = Vitals(loop, self._loaders)
+        self._samples = Samples(loop, self._loaders, self._sources)
+        self._capture = Capture(loop, self._samples, job)
         loop.models.files.add(job.target.file)
 
     def install(self) -> None:
-        loop, reach = self.loop, Gradients(self.loop)
-        kinds = Numerics, FailedBackward, Clearing, Copies, Belongings, Leaks, Modes, Broadcasts, Moves
-        samples, sizes = Samples(loop, self._loaders, self._sources), Sizes(loop, lambda: self._end("stopped"))
-        watchers = [kind(loop) for kind in kinds]
-        loop.install([self, sizes, self._sources, samples, *watchers, reach, Optimizers(loop, reach), self._vitals])
+        loop, gradients = self.loop, Gradients(self.loop)
+        kinds = Numerics, FailedBackward, Clearing, Copies, Initialisation, Leaks, Modes, Broadcasts, Moves
+        first = self, Sizes(loop, lambda: self._end("stopped")), self._sources, self._samples, self._capture
+        loop.install([*first, *(kind(loop) for kind in kinds), gradients, Optimizers(loop, gradients), self._vitals])
         loop.attach(Activations())
         self._loaders.install()
         ranks.adopt_spawned(self._follow_rank)
@@ -70,6 +72,8 @@ class Watch(Watcher):
     def follow(self, script: Callable[[], None]) -> None:
         """Returns only if the script does."""
         channel.stage("running the script, before its first step")
+        for number, _ in reading.rejected_cells(self._job.target.file):
+            channel.send(Gap("skipped-cell", detail=str(number)))
         try:
             script()
             threading._shutdown()  # type: ignore[attr-defined]  # Python waits for the script's threads
@@ -82,6 +86,7 @@ class Watch(Watcher):
         if os.getpid() == self._pid:
             self.loop.ended = True
             self._publish("finished")
+            self._capture.finish()
 
     def _look_away(self) -> None:
         self._resume = self.loop.look_away()
@@ -133,9 +138,10 @@ class Watch(Watcher):
 
     def _end(self, ending: Literal["limit", "stopped"]) -> NoReturn:
         self._publish(ending)
-        if ending == "limit":
-            execution.flush()
-            ranks.wait_for_the_others()
+        execution.flush()
+        if ending == "limit" and ranks.wait_for_the_others() and ranks.rank:
+            os._exit(0)  # the first rank ends the job, when its probes are done
+        self._capture.finish()
         execution.end_job()
 
     def _report(self, error: BaseException) -> None:
@@ -144,7 +150,7 @@ class Watch(Watcher):
             if any(watcher.explains(error) for watcher in loop.watchers):
                 channel.send(Gap("script-stopped", type(error).__name__, count_of(loop.step, "step")))
                 return
-        if gap := endings.obstacle(error, self._job.script):
+        if gap := endings.obstacle(error, self._job.target.file, self._job.script):
             channel.send(gap)
             return
         in_a_model = loop.failed_backward or (loop.forward and failed_calls(error))

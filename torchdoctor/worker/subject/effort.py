@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from torchdoctor.records.job import Recipe
-from torchdoctor.records.progress import Remark
 from torchdoctor.records.units import MIB
 from torchdoctor.worker import channel
-from torchdoctor.worker.analyses.trial import thrifty
 from torchdoctor.worker.subject import axes
+from torchdoctor.worker.subject.capacity import thrifty, weight_bytes, working_limit
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.subject.subject import Subject, for_probes, weight_bytes, working_limit
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
@@ -21,6 +20,7 @@ from torchdoctor.worker.tracing.tracer import Observer, tracer
 HEAVY_PRODUCTS, HEAVY_BYTES = 10**9, 64 * MIB
 MAX_PRODUCTS = 10**11  # the probes make some 35 passes, which past this would take minutes
 SLOW_PRODUCTS, SMALL_SIDES = 10**10, (64, 128, 256)  # five halvings of 64 still leave more than one place
+SMALL_BATCH, LARGE_BATCH = 3, 8
 MAX_OPERATORS, SHORT_SEQUENCE = 5000, 32  # each operator costs our own time, however small it is
 
 
@@ -40,20 +40,37 @@ class _Effort(Observer):
             self.operators += 10 * len(op.args[0])
 
 
-def assess(subject: Subject) -> Recipe:
-    """The subject's recipe, knowing whether it is heavy, and whether it can be probed with values at all."""
-    effort = _effort_of(subject, subject.inputs)
-    for recipe, cut in _smaller(subject, effort):
-        if lighter := _try(subject, recipe, effort):
-            channel.send(Remark(f"{cut} for the probes, and sized as they were given"))
-            effort = lighter
-            break
+def choose_batch(subject: Subject) -> None:
+    """One sample cannot show mixing, and batch norm refuses to train on it. Raises if the given batch fails too."""
+    count, given = axes.batch_of(subject.given), subject.given
+    is_one_sequence = count == given.batch_axis == 1 and not given.batch_evidence
+    if count and not 1 < count <= LARGE_BATCH and given.lead.dim() > 1 and not is_one_sequence:
+        with channel.tolerating():
+            recipe = replace(subject.recipe, batch=SMALL_BATCH)
+            _effort_of(subject, inputs := subject.sized(recipe))
+            subject.recipe, subject.inputs = recipe, inputs
+            return
+    _effort_of(subject, subject.inputs)
+
+
+def assess(subject: Subject) -> str | None:
+    """Note in the recipe whether it is heavy, and can be probed with values at all. Says how the inputs were cut."""
+    effort, cut = _effort_of(subject, subject.inputs), None
+    for recipe, words in _smaller(subject, effort):
+        with channel.tolerating():
+            lighter = _effort_of(subject, inputs := subject.sized(recipe))
+            if 2 * lighter.operators <= effort.operators or 2 * lighter.products < effort.products:
+                subject.recipe, subject.inputs, effort, cut = recipe, inputs, lighter, words
+                break
     size = effort.bytes + weight_bytes(subject.model)
     fits = subject.recipe.fits and effort.products <= MAX_PRODUCTS and effort.bytes <= working_limit()
-    return replace(subject.recipe, fits=fits, heavy=effort.products > HEAVY_PRODUCTS or size > HEAVY_BYTES)
+    subject.recipe = replace(subject.recipe, fits=fits, heavy=effort.products > HEAVY_PRODUCTS or size > HEAVY_BYTES)
+    return cut
 
 
 def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
+    subject.reset()  # it may have kept something of the size that it last saw
+    subject.model.train()
     with thrifty(), tracer.watching(_Effort()) as effort:
         subject.forward(inputs)
     return effort
@@ -61,26 +78,10 @@ def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
 
 def _smaller(subject: Subject, effort: _Effort) -> Iterator[tuple[Recipe, str]]:
     """Smaller inputs that are worth trying, and how each is told to the user."""
-    length = axes.length_of(subject.inputs, subject.inputs.batch_axis or 0) or 0
-    if effort.operators > MAX_OPERATORS and length > SHORT_SEQUENCE:
-        yield replace(subject.recipe, length=SHORT_SEQUENCE), f"sequences were cut to {SHORT_SEQUENCE} steps"
     is_slow = effort.products > SLOW_PRODUCTS or effort.bytes > working_limit()
+    if (is_slow or effort.operators > MAX_OPERATORS) and (axes.length_of(subject.inputs) or 0) > SHORT_SEQUENCE:
+        yield replace(subject.recipe, length=SHORT_SEQUENCE), f"sequences were cut to {SHORT_SEQUENCE} steps"
     if is_slow and subject.recipe.fits and (given := axes.sides_of(subject.inputs)):
         for most in SMALL_SIDES:
             if (sides := tuple(min(side, most) for side in given)) != given:
                 yield replace(subject.recipe, sides=sides), f"images were cut to {'×'.join(map(str, sides))}"
-
-
-def _try(subject: Subject, recipe: Recipe, effort: _Effort) -> _Effort | None:
-    """Give the subject this recipe's inputs, if it takes them and that halves its work."""
-    inputs = for_probes(subject.inputs, recipe)
-    subject.rebuild()  # it may have kept something of the size that it last saw
-    try:
-        lighter = _effort_of(subject, inputs)
-    except Exception as error:
-        channel.debug(error)
-        return None
-    if 2 * lighter.operators > effort.operators and 2 * lighter.products >= effort.products:
-        return None
-    subject.inputs, subject.recipe = inputs, recipe
-    return lighter

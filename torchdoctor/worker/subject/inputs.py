@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from torchdoctor.records.inputs import DTYPES, InputSpec, TensorSpec
-from torchdoctor.worker import compat
+from torchdoctor.records.inputs import InputSpec, TensorSpec
 from torchdoctor.worker.subject import signatures
 from torchdoctor.worker.tracing import containers
 from torchdoctor.worker.tracing.containers import tensors_within
@@ -27,9 +26,21 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Clue:
+    """What a provider has seen of the batch: its axis, or how many samples or steps there are."""
+
+    words: str
+    axis: int | None = None
+    samples: int | None = None
+    steps: int | None = None
+    is_name: bool = False  # only a name in the code says so
+
+
+@dataclass(frozen=True)
 class Inputs:
     arguments: tuple[Argument, ...]
-    batch_axis: int | None = None  # of the first tensor
+    clues: tuple[Clue, ...] = ()  # the best first
+    batch_axis: int | None = None  # of the first tensor, once `axes.located` has found it
     batch_evidence: str | None = None
 
     @classmethod
@@ -38,22 +49,10 @@ class Inputs:
         positional = (Argument(names[i] if i < len(names) else f"input{i}", v, False) for i, v in enumerate(args))
         return cls((*positional, *(Argument(name, value, True) for name, value in kwargs.items())))
 
-    @classmethod
-    def from_specs(cls, model: nn.Module, specs: Iterable[InputSpec]) -> "Inputs":
-        with compat.functions_off():
-            generator = torch.default_generator.clone_state().manual_seed(0)
-        specs = list(specs)
-        values = [(spec.name, map_leaves(spec.value, lambda leaf: _make(leaf, generator))) for spec in specs]
-        # A name is only a label where forward does not know it: `x=` for `nn.Sequential`'s `input`.
-        parameters = signatures.signature_of(model.forward).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        kwargs = {name: value for name, value in values if name and (name in parameters or takes_any)}
-        inputs = cls.of(model, [value for name, value in values if name not in kwargs], kwargs)
-        order = list(parameters)
-        ordered = sorted(inputs.arguments, key=lambda a: order.index(a.name) if a.name in order else len(order))
-        marks = [spec.value.batch_axis for spec in specs if isinstance(spec.value, TensorSpec)]
-        axis = marks[0] if marks else None
-        return cls(tuple(ordered), axis, None if axis is None else "`--input` marks it")
+    @property
+    def lead(self) -> Any:
+        """The first tensor, if there is one."""
+        return next((tensor for _, tensor in self.tensors()), None)
 
     def call(self, model: Callable[..., Any]) -> Any:
         args = [argument.value for argument in self.arguments if not argument.by_keyword]
@@ -73,6 +72,9 @@ class Inputs:
 
         mapped = (replace(a, value=map_leaves(a.value, lambda leaf, a=a: once(a.name, leaf))) for a in self.arguments)  # type: ignore[misc]
         return replace(self, arguments=tuple(mapped))
+
+    def copied(self) -> "Inputs":
+        return self.changed(lambda _, tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
 
     def describe(self) -> tuple[str, ...]:
         def spec(leaf: Any) -> Any:
@@ -95,20 +97,3 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, PackedSequence):  # its batch sizes are no input, and must stay on the CPU
         return value._replace(data=data) if isinstance(data := change(value.data), torch.Tensor) else change(value)
     return containers.mapped(value, change, opens)
-
-
-def _make(spec: Any, generator: torch.Generator) -> Any:
-    if not isinstance(spec, TensorSpec):
-        return spec
-    dtype = getattr(torch, DTYPES[spec.dtype])
-    if isinstance(spec.fill, tuple):
-        return torch.tensor(spec.fill).to(dtype)
-    if spec.fill is not None:
-        return torch.full(spec.shape, spec.fill).to(dtype)
-    if dtype.is_floating_point or dtype.is_complex:
-        if spec.below is None:
-            return torch.randn(spec.shape, generator=generator, dtype=dtype)
-        # Clear of both ends, where a logarithm of the input or of its complement would be infinite.
-        return torch.empty(spec.shape, dtype=dtype).uniform_(0.05 * spec.below, 0.95 * spec.below, generator=generator)
-    below = int(spec.below or 2)
-    return torch.randint(int(below > 4), below, spec.shape, generator=generator).to(dtype)  # 0 is often padding

@@ -1,5 +1,7 @@
-"""Put a model back as it was built, which is much quicker than initialising its weights again."""
+"""Put a model back as it was, which is much quicker than building it again."""
 
+import copy
+from collections import deque
 from typing import Any
 
 import torch
@@ -15,52 +17,61 @@ WORTH_COPYING = MIB // 4
 
 
 class Snapshot:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        held = [holding.value for holding in holdings.holdings(model)]
-        modules = [module for root in (model, *held) if isinstance(root, nn.Module) for module in root.modules()]
-        self._attributes = {module: dict(vars(module)) for module in modules}
-        self._outline = self._contents()
-        tensors = [t for module in modules for t in (*module.parameters(False), *module.buffers(False))]
-        tensors += [value for value in held if isinstance(value, torch.Tensor)]
-        self._buffers = {module: dict(compat.buffers_of(module)) for module in modules}
-        self._is_plain = not any(nn.parameter.is_lazy(tensor) or tensor.is_inference() for tensor in tensors)
+    def __init__(self, model: nn.Module, largest_copied: float = WORTH_COPYING) -> None:
+        self._tables: dict[int, tuple[Any, Any]] = {}
+        self._tensors: dict[int, _Kept] = {}
+        pending = [model]
         with unobserved():
-            self._tensors = [(t, _mark(t), t.clone() if _is_small(t) else None) for t in tensors if self._is_plain]
+            while pending:
+                for item in containers.walk(vars(pending.pop()), holdings.is_users_object, newest=holdings.MAX_ITEMS):
+                    if isinstance(item, torch.Tensor) and id(item) not in self._tensors:
+                        self._tensors[id(item)] = _Kept(item, largest_copied)
+                    elif self._keep(item) and isinstance(item, nn.Module):
+                        pending.append(item)
 
-    def _contents(self) -> list[Any]:
-        """What the attributes hold, by identity: a list that has grown, or a new child, cannot be undone."""
-        values = [value for attributes in self._attributes.values() for value in attributes.values()]
-        return [
-            [id(part) for part in containers.split(value, holdings.is_users_object)[0]]
-            for value in values
-            if not isinstance(value, nn.Module)
-        ]
+    def _keep(self, item: Any) -> bool:
+        """The contents of a container, or the attributes of an object. False if they are kept already."""
+        kinds = dict | list | set | deque
+        is_object = not isinstance(item, kinds) and (isinstance(item, nn.Module) or holdings.is_users_object(item))
+        table = getattr(item, "__dict__", None) if is_object else item
+        if not isinstance(table, kinds) or id(table) in self._tables or len(table) > holdings.MAX_ITEMS:
+            return False
+        self._tables[id(table)] = table, dict(table) if isinstance(table, dict) else list(table)
+        return True
 
     def restore(self) -> bool:
-        """False if only building it again will do."""
-        for module, attributes in self._attributes.items():
-            vars(module).clear()
-            vars(module).update(attributes)
-            compat.buffers_of(module).update(self._buffers[module])
+        """False if something could not be put back, so that only building it again will do."""
+        for table, contents in self._tables.values():
+            if (table or contents) and type(table).__module__ in ("builtins", "collections"):
+                table.clear()
+                (table.extend if isinstance(table, list | deque) else table.update)(contents)
         with unobserved():
-            for tensor, mark, copy in self._tensors:
-                now = _mark(tensor)
-                if now != mark if copy is None else now[0] != mark[0]:
-                    return False
-            for tensor, _, copy in self._tensors:
-                tensor.grad = None
-                if copy is not None:
-                    tensor.data.copy_(copy)
-        return self._is_plain and self._contents() == self._outline
+            return all([kept.restore() for kept in self._tensors.values()])  # noqa: C419
+
+
+class _Kept:
+    def __init__(self, tensor: torch.Tensor, largest_copied: float) -> None:
+        self._tensor, self._data, self._values = tensor, None, None
+        if not nn.parameter.is_lazy(tensor) and not tensor.is_inference():
+            self._data, self._mark, self._requires_grad = tensor.data, _mark(tensor), tensor.requires_grad
+            self._hooks = copy.copy(compat.tensor_hooks(tensor))
+            is_dense = tensor.layout == torch.strided and not tensor.is_meta and 0 not in tensor.stride()
+            if is_dense and tensor.nbytes <= largest_copied and not facts(tensor).blank:
+                self._values = tensor.clone()
+
+    def restore(self) -> bool:
+        tensor = self._tensor
+        if self._data is None:
+            return False
+        if facts(tensor) is not facts(self._data):  # it has been moved, or given other data
+            tensor.data = self._data
+        if self._values is not None:
+            self._data.copy_(self._values)
+        if tensor.is_leaf:
+            tensor.grad, tensor.requires_grad = None, self._requires_grad
+        is_whole = self._values is not None or _mark(tensor) == self._mark
+        return is_whole and compat.tensor_hooks(tensor) == self._hooks and tensor.is_leaf == self._mark[0]
 
 
 def _mark(tensor: torch.Tensor) -> tuple[Any, ...]:
-    known = facts(tensor)
-    identity = known.number, known.blank, tensor.requires_grad, tensor.is_leaf, len(compat.tensor_hooks(tensor))
-    return identity, known.origin, compat.version(tensor)
-
-
-def _is_small(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_meta and 0 not in tensor.stride()
-    return is_dense and tensor.nbytes <= WORTH_COPYING and not facts(tensor).blank
+    return tensor.is_leaf, facts(tensor).blank, facts(tensor).origin, compat.version(tensor)

@@ -1,17 +1,27 @@
-"""What the probes share: a loss for any model, and a model whose starting values hide nothing."""
+"""The training step. Every probe takes this one, and so does `memplan`."""
 
-from collections.abc import Sequence
+import contextlib
+import random
+from collections.abc import Callable
 from typing import Any
 
+import numpy.random  # here, or numpy would import it anew in every job
 import torch
 from torch import nn
 
-from torchdoctor.worker import compat
-from torchdoctor.worker.subject.subject import Subject, has_values
-from torchdoctor.worker.tracing import holdings
+from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing.containers import tensors_within
-from torchdoctor.worker.tracing.storages import facts
-from torchdoctor.worker.tracing.tracer import unobserved
+
+Loss = Callable[[Any], torch.Tensor | None]  # of a model's output; None if there is nothing to differentiate
+
+
+def reseed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -22,53 +32,40 @@ def outputs_in(output: Any) -> list[torch.Tensor]:
     return list({id(tensor): tensor for tensor in tensors_within(output)}.values())
 
 
-def kept_results(model: nn.Module, since: int) -> list[torch.Tensor]:
-    """What this forward left on its modules, such as an auxiliary loss that the training loop would add."""
-    with compat.functions_off():
-        kept = (holding.value for holding in holdings.holdings(model) if isinstance(holding.value, torch.Tensor))
-        return [t for t in kept if t.grad_fn and compat.node_number(t.grad_fn) >= since]
-
-
-def loss_of(outputs: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """A random projection of every output: a plain sum would cancel after a softmax or a normalisation."""
-    total = None
-    for output in outputs:
-        if output.requires_grad and output.numel():
-            values = torch.view_as_real(output) if output.is_complex() else output
+def random_projection(output: Any, draw: Callable[[torch.Tensor], torch.Tensor] = torch.randn_like) -> Any:
+    """A loss for any model. A plain sum would cancel after a softmax or a normalisation."""
+    terms = []
+    for tensor in outputs_in(output):
+        if tensor.requires_grad and tensor.numel():
+            values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             values = values if values.layout == torch.strided else values.to_dense()
-            term = (values * torch.randn_like(values)).sum().float().cpu()
-            total = term if total is None else total + term
-    return total
+            terms.append((values * draw(values)).sum().float().cpu())
+    return sum(terms[1:], terms[0]) if terms else None
 
 
-def any_along(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:
-    """`any`, over all axes but this one. On floats, the two extremes are several times quicker. Call it unobserved."""
-    values = torch.view_as_real(tensor).abs().amax(-1) if tensor.is_complex() else tensor
-    others = [other for other in range(values.dim()) if other != axis]
-    return (values.amax(others) != 0) | (values.amin(others) != 0) if values.numel() else torch.tensor(True)
+def autocast_to(dtype: str | None) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(machine.kind, getattr(torch, dtype)) if dtype else contextlib.nullcontext()
 
 
-def add_noise(parameter: torch.Tensor) -> None:
-    parameter.data.normal_(std=0.1)
-    torch.autograd.graph.increment_version(parameter)  # so that the change is undone later
+class Step:
+    """Forward and the loss, as it is made; then `backward`."""
 
+    def __init__(self, model: nn.Module, inputs: Inputs, loss_of: Loss, autocast: str | None = None) -> None:
+        self._model = model
+        with autocast_to(autocast):
+            output = inputs.call(model)
+            self.outputs, self.loss = outputs_in(output), loss_of(output)
 
-def perturb(model: nn.Module) -> list[str]:
-    """Add noise to all-zero parameters: a zeroed scale or head would otherwise hide all that lies before it."""
-    zeroed = []
-    with unobserved():
-        for name, parameter in trainable(model).items():
-            if parameter.is_floating_point() and not facts(parameter).blank and not any_along(parameter):
-                add_noise(parameter)
-                zeroed.append(name)
-    return zeroed
+    def backward(self, keep_outputs: bool = True) -> "Step":
+        if not keep_outputs:
+            self.outputs = []
+        if self.loss is not None and self.loss.requires_grad:
+            self.loss.backward()
+        return self
 
-
-def settle_statistics(subject: Subject) -> None:
-    """Give batch norm real statistics, without which many networks ignore their input in eval mode."""
-    norms = [module for module in subject.model.modules() if isinstance(module, compat.BatchNorm)]
-    if norms and has_values(holdings.state_of(subject.model)):
-        for norm in norms:
-            norm.momentum = 1.0
-        subject.model.train()
-        subject.forward()
+    def results(self) -> dict[str, torch.Tensor]:
+        """The outputs and the gradients, by the names that a finding gives them."""
+        several = len(self.outputs) > 1
+        named = {f"output {n}" if several else "the output": tensor for n, tensor in enumerate(self.outputs, 1)}
+        gradients = ((name, weight.grad) for name, weight in trainable(self._model).items())
+        return named | {f"the gradient of `{name}`": gradient for name, gradient in gradients if gradient is not None}

@@ -9,10 +9,9 @@ from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Finished
 from torchdoctor.records.reasons import Gap
-from torchdoctor.worker import channel, devices, guards
+from torchdoctor.worker import channel, devices, guards, probes
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import kernels
-from torchdoctor.worker.probes.stopping import Stopped
 from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
 
@@ -22,6 +21,7 @@ _TASKS: dict[str, Callable[[Job], None]] = {
     "train": checking.train,
     "size": checking.size,
     "run": running.run,
+    "capture": running.run,
     "resolve": planning.resolve,
     "trace": planning.trace,
     "trace-script": planning.trace_script,
@@ -34,6 +34,7 @@ def warm_up() -> None:
     with contextlib.suppress(OSError):  # the job that needs it says so
         kernels.kernels_of("add.Tensor")
     vocabulary.role_of("")
+    probes.every()
 
 
 def perform(job: Job, folder: str) -> None:
@@ -45,9 +46,6 @@ def perform(job: Job, folder: str) -> None:
     spawned.follow(job, folder)
     try:
         _TASKS[job.task](job)
-    except Stopped as stopped:
-        for gap in stopped.args:
-            channel.send(gap)
     except (Exception, SystemExit) as error:
         channel.debug(error)
         channel.send(Gap("internal-error", detail="its work", cause=failures.reason(error)))

@@ -1,44 +1,33 @@
 """The jobs of `check`. Each loads the model afresh, in a process of its own."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from torchdoctor.records.batch import NoSpread
-from torchdoctor.records.job import Job
+from torchdoctor.records.common import Observation
+from torchdoctor.records.crash import Raised
+from torchdoctor.records.device import Mismatch, Refusal
+from torchdoctor.records.job import Job, Task
 from torchdoctor.records.progress import Found, Mentioned, OnDevice, Remark, Resolved, Withdrawn
-from torchdoctor.records.reasons import Gap
+from torchdoctor.records.reasons import Gap, Unchecked
 from torchdoctor.source import mentions, reading, syntax
-from torchdoctor.worker import channel
+from torchdoctor.worker import channel, probes
+from torchdoctor.worker.analyses import structure
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.probes import (
-    batches,
-    gradients,
-    hardware,
-    modes,
-    numerics,
-    precision,
-    sizes,
-    structure,
-    training,
-)
-from torchdoctor.worker.probes.stopping import Stopped
-from torchdoctor.worker.providers.file.building import Builder, NotAModel
+from torchdoctor.worker.providers import resolution
+from torchdoctor.worker.providers.file.building import NotAModel
 from torchdoctor.worker.providers.file.discovery import Discovery
 from torchdoctor.worker.providers.file.session import Session, open_program
-from torchdoctor.worker.providers.resolution import Broken, Resolver, Unchecked
-from torchdoctor.worker.subject import effort, placement, step
+from torchdoctor.worker.subject import effort, placement
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tasks.setup import prepare
 from torchdoctor.worker.weightless import cuda
 from torchdoctor.worker.weightless.kernel import weightless
 
 MAX_MODELS = 200
-_LOADS_WEIGHTS = r"load_state_dict|from_pretrained|load_\w*(weights|checkpoint)\w*"
+_OF_THE_DEVICE = ("needs-gpu", "old-torch", "unwatchable")  # forward has started, and met a limit of ours
 
 
 def survey(job: Job) -> None:
@@ -53,7 +42,7 @@ def survey(job: Job) -> None:
     )
     if len(candidates) > MAX_MODELS:
         channel.send(Gap("too-many-models", detail=str(MAX_MODELS), total=True))
-    elif candidates or target.searched:
+    elif candidates or (target.searched and not any("nn." in text for _, text in reading.rejected_cells(target.file))):
         places = (reading.span_of(target.file, candidate.definition) for candidate in candidates)
         models = (replace(target, name=c.name, at=at) for c, at in zip(candidates, places, strict=True))
         channel.send(Found(tuple(models)))
@@ -72,66 +61,76 @@ def examine(job: Job) -> None:
     channel.stage("reading the file")
     if (subject := _resolve(job)) is None:
         return
-    sizes.weigh(subject.model)
-    for skipped in subject.builder.session.skipped_endings():
-        channel.send(Remark("", skipped))
     named = tuple(sorted(set().union(*map(mentions.accelerators, subject.files))))
-    channel.send(Mentioned(named))
-    numerics.clean_inputs(subject)
-    recipe = effort.assess(subject)
-    channel.send(Resolved(replace(recipe, accelerators=named)))
-    is_finite = with_values = recipe.fits
-    if not with_values:
+    _send([Mentioned(named), *subject.nans_given])
+    if cut := effort.assess(subject):
+        channel.send(Remark(f"{cut} for the probes, and sized as they were given"))
+    sized_on = job.options.card.device if job.options.card else "cuda"
+    jobs: list[tuple[Task, str]] = [("size", sized_on), *(("train", device) for device in job.options.devices)]
+    needed = tuple((task, device) for task, device in jobs if probes.wanted(job.options, device, task))
+    channel.send(Resolved(replace(subject.recipe, accelerators=named), needed))
+    if not subject.recipe.fits:
         weightless.ceiling = 0
-    subject.rebuild()
-    for unfilled in subject.builder.uninitialised:
-        channel.send(replace(unfilled, may_be_loaded=mentions.names_any([job.target.file], _LOADS_WEIGHTS)))
-    if with_values:
-        with _attempting("the search for NaN"):
-            is_finite = numerics.probe(subject)
-    with _attempting("the gradient probe"):
-        gradients.probe(subject)
-    subject.rebuild()
-    step.perturb(subject.model)
-    with _attempting("the activation probe"):
-        modes.probe_activations(subject)
-        step.settle_statistics(subject)
-    with _attempting("the probes of eval mode"):
-        modes.probe_dropout(subject)
-        if is_finite:
-            batches.probe(subject)
-        elif with_values:
-            channel.send(NoSpread("not-finite"))
-    if not with_values:
-        channel.send(Gap("no-values", detail="NaN and batches"))
+    _send(probes.run(subject, probes.wanted(job.options, job.device, "examine")))
 
 
 def _resolve(job: Job) -> Subject | None:
+    subject = resolver = None
     try:
-        builder = Builder(job.target, open_program(job.target))
-        return Resolver(builder, job.options).resolve()
-    except NotAModel as error:
-        channel.send(Withdrawn() if job.target.searched else Gap.of(error.reason, total=True))
-    except (Unchecked, Broken) as failure:
-        if failure.model is not None:
-            sizes.weigh(failure.model)
-        if isinstance(failure, Broken):
-            channel.send(failures.describe(failure.error, failure.during))
-        elif syntax.last_name(builder.candidate.callee) in job.target.borrowed:
-            channel.send(Withdrawn())
-        else:
-            channel.send(Gap.of(failure.reason, total=not failure.needs_gpu))
-    return None
+        subject = (resolver := resolution.Resolver(job)).resolve()
+    except resolution.Broken as broken:
+        channel.send(failures.describe(broken.error, broken.during))
+    except Unchecked as error:
+        is_borrowed = resolver and syntax.last_name(resolver.builder.candidate.callee) in job.target.borrowed
+        is_total = not (
+            error.reason.cause and error.reason.cause.code in _OF_THE_DEVICE and resolver and resolver.model
+        )
+        is_withdrawn = job.target.searched if isinstance(error, NotAModel) else is_borrowed
+        channel.send(Withdrawn() if is_withdrawn else Gap.of(error.reason, total=is_total))
+    if resolver and (model := subject.model if subject else resolver.model) is not None:
+        _send(structure.weigh(model))
+    if resolver and subject:
+        _send(Remark("", skipped) for skipped in resolver.builder.session.skipped_endings())
+        loads = mentions.names_any([job.target.file], "load_state_dict") and not mentions.names_any(
+            [job.target.file], "backward"
+        )
+        _send(replace(unfilled, may_be_loaded=loads) for unfilled in resolver.builder.uninitialised)
+    return subject
 
 
-@contextlib.contextmanager
-def _attempting(probe: str) -> Iterator[None]:
-    """One probe's failure does not stop the others. If it is the model's fault, training reports it."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        channel.debug(error)
-        channel.send(Gap("probe-failed", detail=probe, cause=failures.reason(error), minor=True))
+def train(job: Job) -> None:
+    _prepare_device(job, job.options.simulate or not job.recipe.fits)
+    channel.send(OnDevice(machine.simulated))
+    chosen = probes.wanted(job.options, job.device, "train")
+    if job.recipe.heavy and job.recipe.fits and machine.simulated and job.device != job.options.devices[0]:
+        chosen = _after_placement(job, chosen)
+    if any(probes.Need.REAL_ACCELERATOR not in probe.needs or not machine.simulated for probe in chosen):
+        _probe(job, chosen, job.recipe.fits)
+
+
+def _after_placement(job: Job, chosen: list[probes.Probe]) -> list[probes.Probe]:
+    """The first device does the arithmetic, and here only placement is new. Gives what is left to do with values."""
+    everywhere = [probe for probe in chosen if probes.Need.EACH_DEVICE in probe.needs]
+    weightless.ceiling = 0
+    with violations.collected() as held:
+        _probe(job, everywhere, fits=False)
+    weightless.ceiling = math.inf
+    if weightless.values_guessed or any(isinstance(seen, Gap | Raised) for seen in held):
+        return chosen
+    _send(held)
+    return [probe for probe in chosen if probe not in everywhere]
+
+
+def size(job: Job) -> None:
+    _prepare_device(job, simulate=True)
+    cuda.install()
+    with channel.held_back() as held:
+        _probe(job, probes.wanted(job.options, job.device, "size"), fits=False)
+    _send(
+        replace(seen, minor=True) if isinstance(seen, Gap) else seen
+        for seen in held
+        if not isinstance(seen, Mismatch | Refusal)
+    )
 
 
 def _prepare_device(job: Job, simulate: bool) -> None:
@@ -139,57 +138,17 @@ def _prepare_device(job: Job, simulate: bool) -> None:
     prepare(job.device, simulate, retarget=True)
 
 
-def train(job: Job) -> None:
-    _prepare_device(job, job.options.simulate or not job.recipe.fits)
-    channel.send(OnDevice(machine.simulated))
-    is_spare = machine.simulated and job.device != job.options.devices[0]
-    load = functools.cache(lambda: _load(job, job.recipe.fits))
-    if not (job.recipe.heavy and job.recipe.fits and is_spare and _train_without_values(job)):
-        training.probe(load(), job.options.steps)
-        hardware.probe(load())
-    precision.probe(job, load)
-
-
-def _train_without_values(job: Job) -> bool:
-    """The first device does the arithmetic, and here only placement is new. False if the model reads a value."""
-    weightless.ceiling = 0
-    try:
-        with channel.held_back() as held:
-            training.probe(_load(job, fits=False), job.options.steps)
-    except Stopped:
-        held = []
-    finally:
-        weightless.ceiling = math.inf
-    if not held or weightless.values_guessed:
-        violations.forget()
-        return False
-    for observation in held:
-        channel.send(observation)
-    return True
-
-
-def size(job: Job) -> None:
-    _prepare_device(job, simulate=True)
-    try:
-        with channel.held_back():
-            subject = _load(replace(job, recipe=replace(job.recipe, batch=None, length=None, sides=None)), fits=False)
-        cuda.install()
-        with structure.recording(subject.model):
-            sizes.probe_step(subject)
-    except (Exception, SystemExit) as error:
-        channel.debug(error)
-        channel.send(Gap("probe-failed", detail="the sizing of a step", cause=failures.reason(error), minor=True))
-
-
-def _load(job: Job, fits: bool) -> Subject:
+def _probe(job: Job, chosen: list[probes.Probe], fits: bool) -> None:
     channel.stage(f"building the model on {job.device}")
-    try:
-        subject = Subject.load(Builder(job.target, open_program(job.target)), job.recipe, fits)
-        subject.move_to(job.device)
-    except (Exception, SystemExit) as error:
-        channel.debug(error)
-        raise Stopped(Gap("not-built", detail=f" on {job.device}", cause=failures.reason(error))) from error
-    with channel.held_back():
-        numerics.clean_inputs(subject)
-    placement.settle(subject, by_experiment=machine.simulated)
-    return subject
+    with channel.tolerating() as failed:
+        (subject := resolution.load(job, fits)).set_up(job.device)
+        placement.settle(subject)
+    if failed:
+        channel.send(Gap("not-built", detail=f" on {job.device}", cause=failures.reason(failed[0])))
+    else:
+        _send(probes.run(subject, chosen))
+
+
+def _send(observations: Iterable[Observation]) -> None:
+    for observation in observations:
+        channel.send(observation)

@@ -4,24 +4,20 @@ import ast
 from dataclasses import replace
 
 from torchdoctor.records.allocations import Traced
-from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Resolved
-from torchdoctor.records.reasons import Gap
+from torchdoctor.records.reasons import CannotPlan, Gap, Unchecked
 from torchdoctor.records.units import MIB
 from torchdoctor.source import mentions, reading
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.memory import tracing
-from torchdoctor.worker.memory.transforms.checkpointing import CannotApply
-from torchdoctor.worker.providers import hub
-from torchdoctor.worker.providers.file.building import Builder, NotAModel
-from torchdoctor.worker.providers.file.session import open_program
-from torchdoctor.worker.providers.resolution import Broken, Resolver, Unchecked
+from torchdoctor.worker.providers import flags, hub, resolution
+from torchdoctor.worker.providers.resolution import Broken, Resolver
 from torchdoctor.worker.script.memory_trace import ScriptTrace
-from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.subject.subject import FIRST_ALLOWANCE, Subject
+from torchdoctor.worker.subject import axes
+from torchdoctor.worker.subject.capacity import FIRST_ALLOWANCE
 from torchdoctor.worker.tasks.setup import prepare
 from torchdoctor.worker.weightless import cuda
 from torchdoctor.worker.weightless.kernel import weightless
@@ -35,8 +31,8 @@ def resolve(job: Job) -> None:
     prepare("cpu", simulate=False, retarget=True)
     channel.stage("reading the file")
     try:
-        subject = Resolver(Builder(job.target, open_program(job.target)), job.options).resolve()
-    except (NotAModel, Unchecked) as error:
+        subject = Resolver(job).resolve()
+    except Unchecked as error:
         channel.send(Gap.of(error.reason, total=True))
     except Broken as broken:
         channel.send(Gap("no-plan", detail=f"{broken.during} fails", cause=failures.reason(broken.error), total=True))
@@ -58,7 +54,7 @@ def trace(job: Job) -> None:
     try:
         with channel.held_back():
             traced = _trace_configured(job) if job.target.is_config else _trace_written(job)
-    except CannotApply as error:
+    except CannotPlan as error:
         channel.send(Gap.of(error.reason, total=True))
     except (Exception, SystemExit) as error:
         channel.debug(error)
@@ -68,9 +64,10 @@ def trace(job: Job) -> None:
 
 
 def _trace_written(job: Job) -> Traced:
-    subject = Subject.load(Builder(job.target, open_program(job.target)), job.recipe, fits=False)
+    subject = resolution.load(job, fits=False)
+    subject.materialise()
     channel.stage("tracing")
-    return tracing.trace(subject.model, subject.inputs, job.scenario, job.options.steps)
+    return tracing.trace(subject.model, subject.given, job.scenario, job.options.steps)
 
 
 def _trace_configured(job: Job) -> Traced:
@@ -78,7 +75,7 @@ def _trace_configured(job: Job) -> Traced:
     overrides = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
     model, assumption = hub.build(job.target.file, overrides)
     given = job.options.inputs
-    inputs = Inputs.from_specs(model, map(parse_input, given)) if given else hub.inputs_for(model)
+    inputs = axes.located(model, flags.inputs(model, given) if given else hub.inputs_for(model))
     channel.stage("tracing")
     traced = tracing.trace(model, inputs, job.scenario, job.options.steps)
     return replace(traced, assumptions=(assumption, *traced.assumptions))

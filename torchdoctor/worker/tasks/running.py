@@ -26,7 +26,8 @@ MEMORY_SHARE = 0.75
 
 
 def run(job: Job) -> None:
-    guards.keep_output()
+    if job.task == "run":
+        guards.keep_output()
     os.environ["MPLBACKEND"] = "agg"  # `plt.show()` would wait for a window to be closed
     if job.script.ranks is None:
         torch.set_num_threads(_THREADS)  # sums depend on it, and the script's losses must be its own

@@ -2,7 +2,7 @@
 
 from torchdoctor.worker import devices, guards
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.subject.subject import working_limit
+from torchdoctor.worker.subject.capacity import working_limit
 from torchdoctor.worker.tracing import tracer
 from torchdoctor.worker.tracing.float64 import Float64Origins
 from torchdoctor.worker.weightless.kernel import weightless

@@ -24,6 +24,7 @@ _SYMBOLS = {
     "pow": "**",
     "floordiv": "//",
 }
+DIFFERENCES = {"sub", "__sub__", "__rsub__"}
 _SPECIAL = {"__getitem__": "indexing", "__setitem__": "item assignment"}
 
 
@@ -73,6 +74,19 @@ class Call:
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+def is_loss(call: Call) -> bool:
+    return call.name.endswith("_loss") or "cross_entropy" in call.name
+
+
+def dropout_probability(call: Call) -> float:
+    """0 for any other call, and for dropout that is switched off."""
+    if call.name == "scaled_dot_product_attention":
+        return float(call.argument(4, "dropout_p", 0))
+    if "dropout" in call.name and call.argument(2, "training", call.kwargs.get("train", False)):
+        return float(call.argument(1, "p", 0))
+    return 0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from torchdoctor.worker.tracing.sites import Site
 
 # A plain number in the module's `__dict__`: it survives `deepcopy`, and a pickled model does not need us to load.
 _KEY = "_torchdoctor_construction"
+_LOADED = "_torchdoctor_loaded"
 _constructions: list["Construction"] = []
 _paths = WeakIdKeyDictionary()  # a new module often takes the `id` of one that has died
 
@@ -51,6 +53,15 @@ def file_of(module: nn.Module) -> str:
     return forward.__code__.co_filename if hasattr(forward, "__code__") else "<native>"
 
 
+def own_code(kind: type) -> Iterator[CodeType]:
+    """The methods that the user wrote in this very class, the constructor first."""
+    for name in sorted(vars(kind), key=lambda name: name != "__init__"):
+        if inspect.isfunction(method := vars(kind)[name]):
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            if code and sites.is_users(code.co_filename):
+                yield code
+
+
 def name_layers(model: nn.Module, prefix: str = "") -> None:
     _paths.update((module, path) for path, module in model.named_modules(prefix=prefix))
 
@@ -70,9 +81,27 @@ def site_of_attribute(module: nn.Module, name: str) -> Site | None:
     return built.assigned.get(name) or built.site
 
 
+def owner_of(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
 def weight(model: nn.Module, name: str) -> Weight:
-    owner, _, attribute = name.rpartition(".")
-    return Weight(name, sites.span_of(site_of_attribute(model.get_submodule(owner), attribute)))
+    """A script's models are named by their variables, and so are their parts."""
+    site = site_of_attribute(owner_of(model, name), name.rpartition(".")[2])
+    return Weight(f"{_paths.get(model, '')}.{name}".lstrip("."), sites.span_of(site))
+
+
+def mark_loaded(module: nn.Module) -> nn.Module:
+    for part in module.modules():
+        vars(part)[_LOADED] = True
+    return module
+
+
+def is_loaded(model: nn.Module, name: str = "") -> bool:
+    """This parameter's values come from a checkpoint. transformers sets them without `load_state_dict`."""
+    above = (model.get_submodule(".".join(name.split(".")[:depth])) for depth in range(name.count(".") + 1))
+    named = (getattr(vars(part).get("config"), "_name_or_path", None) for part in above)
+    return bool(vars(owner_of(model, name)).get(_LOADED) or any(named))
 
 
 def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) -> None:
@@ -93,6 +122,10 @@ def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) 
         frame = sys._getframe(2)
         if sites.is_users(frame.f_code.co_filename) and (built := construction_of(self)) is not _UNKNOWN:
             built.assigned[name] = sites.site_of(frame)
+
+    patches.around(nn.Module, "load_state_dict")(lambda real, self, *a, **k: real(mark_loaded(self), *a, **k))
+    embed = nn.Embedding.from_pretrained.__func__
+    patches.replace(nn.Embedding, from_pretrained=classmethod(lambda *a, **k: mark_loaded(embed(*a, **k))))
 
 
 def _is_method_of(frame: Any, instance: object) -> bool:

@@ -28,6 +28,7 @@ class Facts:
     size = 0
     origin: Origin | None = None  # the last call that wrote it
     made: Origin | None = None  # the first
+    filled: Origin | None = None  # the last that did more than move it
     device = "cpu"  # devices: the pretend device, or the real one
     counted = 0  # devices: what it adds to that device's memory
     pinned = False

@@ -164,8 +164,9 @@ class _Calls(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _INERT:
             return function(*args, **kwargs)
-        if function is elements.SET_ITEM and not tracer.running.modules and elements.set_quietly(*args):
-            return None
+        if not tracer.running.modules and not tracer.running.origin and elements.is_routine(function, args, kwargs):
+            with compat.functions_off(), compat.dispatch_off():
+                return function(*args, **kwargs)
         if answer := tracer.answers.get(function):
             with compat.functions_off():
                 return answer(function, *args, **kwargs)
@@ -248,6 +249,7 @@ class _Ops(compat.LightDispatchMode):
             for tensor in outputs:
                 known = facts(tensor)
                 known.origin, known.made = op.origin, known.made or op.origin
+                known.filled = facts(args[0]).filled if info.name == "_to_copy" else op.origin
             return result
 
 
@@ -303,7 +305,11 @@ class running_module:
         self._module, self._args, self._kwargs = module, args, kwargs
 
     def __enter__(self) -> Callable[[Any], Any]:
-        tracer.tell("entering", self._module, self._args, self._kwargs)
+        try:
+            tracer.tell("entering", self._module, self._args, self._kwargs)
+        except Exception as error:  # an observer may refuse the call, as the module itself would
+            self._blame(error)
+            raise
         tracer.running.modules.append(self._module)
         return self._finish
 
@@ -314,7 +320,10 @@ class running_module:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         tracer.running.modules.pop()
         if isinstance(error, Exception):
-            vars(error).setdefault(_FAILED_MODULES, []).append((self._module, (*self._args, *self._kwargs.values())))
+            self._blame(error)
+
+    def _blame(self, error: Exception) -> None:
+        vars(error).setdefault(_FAILED_MODULES, []).append((self._module, (*self._args, *self._kwargs.values())))
 
 
 def _with_calls_watched(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

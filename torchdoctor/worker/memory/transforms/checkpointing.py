@@ -7,15 +7,8 @@ from collections.abc import Iterator
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from torchdoctor.records.reasons import Reason, Unchecked
+from torchdoctor.records.reasons import CannotPlan
 from torchdoctor.worker import compat
-
-
-class CannotApply(Unchecked):
-    """A change that was asked for does not suit this model."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(Reason("no-plan", detail=why))
 
 
 def _has_weights(module: nn.Module) -> bool:
@@ -48,7 +41,7 @@ def apply_checkpointing(model: nn.Module) -> str:
     chains = {name: chain for name, chain in model.named_modules() if type(chain).forward is nn.Sequential.forward}
     name = max(chains, key=lambda name: len(chains[name]), default=None)
     if name is None or not (segments := _segments(chains[name])):
-        raise CannotApply("--checkpointing found no repeated blocks and no long `nn.Sequential` to apply to")
+        raise CannotPlan("--checkpointing found no repeated blocks and no long `nn.Sequential` to apply to")
     chains[name].forward = functools.partial(checkpoint_sequential, chains[name], segments, use_reentrant=False)
     path = f"model.{name}".rstrip(".")
     return f"x = torch.utils.checkpoint.checkpoint_sequential({path}, {segments}, x, use_reentrant=False)"

@@ -1,8 +1,6 @@
 """Build a candidate's model: as the file itself does, or from arguments given, found and guessed."""
 
 import ast
-import contextlib
-import types
 from typing import Any
 
 import torch
@@ -15,12 +13,15 @@ from torchdoctor.records.reasons import Reason, Unchecked
 from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import Program
 from torchdoctor.worker import channel, patches
+from torchdoctor.worker.analyses.uninitialised import Unfilled
+from torchdoctor.worker.providers import flags
 from torchdoctor.worker.providers.file.discovery import Candidate, Discovery, unchained
 from torchdoctor.worker.providers.file.session import Session, impatient
-from torchdoctor.worker.providers.guess.constructor import Passthrough
-from torchdoctor.worker.subject import signatures
-from torchdoctor.worker.subject.snapshot import Snapshot
-from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.subject import capacity, signatures
+from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.storages import ledger
+from torchdoctor.worker.tracing.tracer import tracer
+from torchdoctor.worker.weightless.kernel import weightless
 
 CONVENTION = "get_init_inputs"
 
@@ -41,7 +42,6 @@ class Builder:
             raise NotAModel(f"the file defines no `{target.name}`")
         self.candidate: Candidate = candidate
         self.uninitialised: list[Uninitialised] = []  # in the last model built
-        self.snapshot: Snapshot | None = None
         self._used = False
 
     @property
@@ -51,7 +51,21 @@ class Builder:
     def callee(self) -> Any:
         return self.session.evaluate(self.candidate.callee, self.candidate.statement)
 
-    def build(self, init: str | None) -> nn.Module:
+    def build(self, init: str | None, fits: bool | None) -> nn.Module:
+        """With real weights if they fit. With None that is not known yet, so the model is first sized without them."""
+        weightless.allowance = capacity.working_limit() if fits else ledger.real_bytes + capacity.FIRST_ALLOWANCE
+        blanks_before = weightless.blanks_made
+        with tracer.watching(Unfilled(poison=True)) as unfilled:
+            model = self._construct(init)
+        self.uninitialised = list(unfilled.mend(model))
+        if fits is None and capacity.weight_bytes(model) <= capacity.weights_limit():
+            if weightless.blanks_made > blanks_before:
+                return self.build(init, True)
+            weightless.allowance = capacity.working_limit()
+        layers.name_layers(model)
+        return model
+
+    def _construct(self, init: str | None) -> nn.Module:
         """With None, exactly as the file does. Otherwise `init` adds to and overrides what the file provides."""
         if self._used:
             self.session = Session(self.target, self._program)
@@ -121,7 +135,7 @@ class Builder:
         names = list(signatures.signature_of(self.callee()).parameters)
         positional = [] if any(isinstance(node, ast.Starred) for node in call.args) else call.args
         for name, node in (*zip(names, positional, strict=False), *((k.arg, k.value) for k in call.keywords)):
-            with contextlib.suppress(Exception, SystemExit), impatient():
+            with channel.tolerating(), impatient():
                 value = self.session.evaluate(node, self.candidate.statement)
                 is_empty = type(value) in (int, list, dict) and not value
                 if not (is_empty and self.session.lacks_data([node], self.candidate.statement)):
@@ -133,12 +147,8 @@ class Builder:
         return call is not None and self.session.lacks_data(syntax.arguments_of(call), self.candidate.statement)
 
     def _from_text(self, init: str) -> tuple[Any, dict[str, Any]]:
-        call = reading.parse_arguments(init)
-        self.session.prepare(call)
-        helpers = {"torch": torch, "nn": nn, "namespace": types.SimpleNamespace, "passthrough": Passthrough}
-        namespace = {**helpers, **vars(self.session.module), "arguments": lambda *args, **kwargs: (args, kwargs)}
-        args, kwargs = eval(compile(ast.Expression(call), "<--init>", "eval"), namespace)
-        return args, kwargs
+        self.session.prepare(reading.parse_arguments(init))
+        return flags.arguments(init, vars(self.session.module))
 
 
 def _step_in_place_of_forward(model: Any) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from torchdoctor.source import syntax
 from torchdoctor.source.program import FIRST_ITEM, Statement, Variable
-from torchdoctor.worker import compat
+from torchdoctor.worker import channel, compat
 from torchdoctor.worker.providers.file.session import Session
 
 _CHAINED = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "train", "eval", "apply", "requires_grad_"}
@@ -196,10 +196,9 @@ class Discovery:
         imports = [ast.unparse(writer.node) for writer in self._writers_of_root(callee, where) if writer.is_import]
         if not any(re.search(r"(import|from) torch\b(?!\.hub)", text) for text in imports):
             return None
-        try:
+        with channel.tolerating():
             return self._session.evaluate(callee, where)
-        except Exception:
-            return None
+        return None
 
     def _used_as_model(self, variable: str) -> bool:
         if _MODEL_VARIABLE.fullmatch(variable):

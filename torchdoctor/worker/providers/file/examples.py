@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -11,17 +10,17 @@ from torch import nn
 from torchdoctor.records.common import Operation, Span
 from torchdoctor.source import reading, syntax
 from torchdoctor.source.program import FIRST_ITEM, Statement
+from torchdoctor.worker import channel
 from torchdoctor.worker.providers.file.building import Builder
 from torchdoctor.worker.providers.file.discovery import unchained
 from torchdoctor.worker.providers.file.session import impatient
-from torchdoctor.worker.providers.guess.vocabulary import BATCH_WORD
-from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.axes import BATCH_WORD
+from torchdoctor.worker.subject.inputs import Clue, Inputs
 
 CONVENTION = "get_inputs"
 _FACTORIES = {"randn", "rand", "zeros", "ones", "empty", "randint", "full"}
 _REORDERING = {"transpose", "permute", "t", "T", "view", "reshape", "swapaxes", "movedim", "rearrange", "pad_sequence"}
 _RESHAPING = _REORDERING | {"flatten", "squeeze", "unsqueeze", "contiguous", "float"}
-_LOSS_NAME = re.compile(r"loss|crit|entropy|nll|bce|ce$|cost|objective", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -80,11 +79,13 @@ def inputs_of(example: Example, builder: Builder, model: nn.Module) -> Inputs:
     inputs = Inputs.of(model, args, kwargs).changed(
         lambda _, tensor: tensor.detach().requires_grad_(tensor.requires_grad)
     )
-    axis, evidence = _batch_axis(example, builder) or (None, None)
-    return replace(inputs, batch_axis=axis, batch_evidence=evidence)
+    # A square input cannot show its batch axis, and a later call may.
+    is_square = inputs.lead is not None and inputs.lead.dim() > 1 and inputs.lead.shape[0] == inputs.lead.shape[1]
+    calls = list(_calls(builder)) if is_square and where else [example]
+    return replace(inputs, clues=tuple(filter(None, (_clue(call, builder) for call in calls))))
 
 
-def _batch_axis(example: Example, builder: Builder) -> tuple[int, str] | None:
+def _clue(example: Example, builder: Builder) -> Clue | None:
     """Only the caller knows which axis it means: follow the first argument back through the file."""
     program, where = builder.session.program, example.statement
     given = syntax.arguments_of(example.call)
@@ -99,10 +100,10 @@ def _batch_axis(example: Example, builder: Builder) -> tuple[int, str] | None:
         if FIRST_ITEM in syntax.names_read_now(node):
             text = "\n".join(ast.unparse(s.node) for s in program.needs(node, where.scope, where.position + 1))
             from_loader = "DataLoader(" in text + ast.unparse(node) and "collate_fn" not in text + ast.unparse(node)
-            return (0, "the batches come from a DataLoader") if from_loader else None
+            return Clue("the batches come from a DataLoader", 0) if from_loader else None
         value = unchained(node)
         if isinstance(value, ast.Call) and syntax.dotted(value.func) == "torch.cat" and _joins_first_axis(value):
-            return 0, "`torch.cat` joins samples along it"
+            return Clue("`torch.cat` joins samples along it", 0)
         writers = program.writers(value.id, where.scope, where.position) if isinstance(value, ast.Name) else []
         writers = [writer for writer in writers if isinstance(writer.node, ast.Assign)]
         if not writers:
@@ -117,7 +118,7 @@ def _joins_first_axis(call: ast.Call) -> bool:
     return not axes or ast.unparse(axes[0]) == "0"
 
 
-def _stated_axis(node: ast.AST) -> tuple[int, str] | None:
+def _stated_axis(node: ast.AST) -> Clue | None:
     for call in syntax.run_now(ast.Module(node.body, []) if isinstance(node, ast.FunctionDef) else node):
         if isinstance(call, ast.Call) and syntax.last_name(call.func) in _FACTORIES:
             sizes = next(
@@ -125,7 +126,7 @@ def _stated_axis(node: ast.AST) -> tuple[int, str] | None:
             )
             for axis, size in enumerate(sizes):
                 if BATCH_WORD.fullmatch(syntax.last_name(size)):
-                    return axis, f"the file sizes it with `{ast.unparse(size)}`"
+                    return Clue(f"the file sizes it with `{ast.unparse(size)}`", axis, is_name=True)
             return None
     return None
 
@@ -158,12 +159,8 @@ def _is_output(node: ast.expr, example: Example, outputs: set[str]) -> bool:
 
 
 def _loss(call: ast.Call, statement: Statement, builder: Builder) -> str | None:
-    if not _LOSS_NAME.search(ast.unparse(call.func)):
-        return None
-    try:
-        with impatient():
-            loss = builder.session.evaluate(call.func, statement)
-    except (Exception, SystemExit):
-        return None
+    loss = None
+    with channel.tolerating(), impatient():
+        loss = builder.session.evaluate(call.func, statement)
     named = type(loss) if isinstance(loss, nn.Module) else loss
     return getattr(named, "__name__", None) if getattr(named, "__module__", "").startswith("torch.") else None

@@ -11,6 +11,7 @@ from torch import nn
 
 from torchdoctor.records.progress import Remark
 from torchdoctor.worker import channel, patches
+from torchdoctor.worker.tracing import layers
 
 _REMARK = Remark("pretrained weights were not downloaded: random ones stand in for them")
 
@@ -34,8 +35,13 @@ def install() -> None:
     patches.when_imported("transformers.modeling_utils", _patch_models)
 
 
+def _as_if_loaded(model: nn.Module) -> nn.Module:
+    channel.send(_REMARK)
+    return layers.mark_loaded(model)
+
+
 def _patch_timm(builder: Any) -> None:
-    patches.replace(builder, load_pretrained=lambda *args, **kwargs: channel.send(_REMARK))
+    patches.replace(builder, load_pretrained=lambda model, *args, **kwargs: _as_if_loaded(model))
 
 
 def _patch_configs(module: Any) -> None:
@@ -79,7 +85,7 @@ def _patch_models(module: Any) -> None:
         config = kwargs.pop("config", None)
         if not isinstance(config, kind.config_class):
             config, _ = kind.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
-        channel.send(_REMARK)
-        return kind._from_config(config, **{key: value for key, value in chosen.items() if value != "auto"}).eval()
+        chosen = {key: value for key, value in chosen.items() if value != "auto"}
+        return _as_if_loaded(kind._from_config(config, **chosen)).eval()
 
     patches.replace(module.PreTrainedModel, from_pretrained=classmethod(from_pretrained))

@@ -1,19 +1,14 @@
 """Run the statements of the user's file that are asked for, and no others."""
 
-import _thread
 import ast
 import builtins
 import contextlib
-import random
 import re
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy.random  # here, or numpy would import it anew in every job
-import torch
-
+from torchdoctor import system
 from torchdoctor.records.job import Target
 from torchdoctor.records.progress import Given
 from torchdoctor.records.reasons import Reason
@@ -22,21 +17,13 @@ from torchdoctor.source.program import FIRST_ITEM, Program, Scope, Statement, in
 from torchdoctor.worker import channel
 from torchdoctor.worker.providers.file import environment, pretrained, siblings
 from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.subject.step import reseed
 from torchdoctor.worker.tracing import sites
 
 PATIENCE_SECONDS = 10
 _COUNTS = re.compile(r"^len\(|\.shape\[-?\d\]$|_space\.n$|(vocab_size|n_words|num_classes|num_features)$")
 _BOUNDS = re.compile(r"_space\.high(\[0\])?\)?$")
-_FROM_DATA = re.compile("vocab|token|word|char|class|label", re.IGNORECASE)
 _FROM_TORCHRUN = re.compile(r"(?P<rank>RANK'\]\)|get_rank\(\))$|(WORLD_SIZE'\]\)|get_world_size\(\))$")
-
-
-def reseed(seed: int) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
 
 
 class Session:
@@ -92,7 +79,12 @@ class Session:
     def may_have_caused(self, error: BaseException) -> bool:
         """Whether this could come of running only a part of the file."""
         if isinstance(error, NameError) and error.name:
-            return "@" in error.name or self._is_bound_somewhere(error.name, error)
+            left_out = " ".join(text for _, text in reading.rejected_cells(self.file))
+            return (
+                "@" in error.name
+                or error.name in re.findall(r"\w+", left_out)
+                or self._is_bound_somewhere(error.name, error)
+            )
         unset = (s.node for s in self.failures if isinstance(s.node, ast.Assign | ast.AugAssign) and not s.binds)
         return next(unset, None) is not None
 
@@ -164,14 +156,14 @@ class Session:
         """A vocabulary is empty if the statement that would have filled it was left out."""
         match statement.node:
             case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=ast.Name(id="len"))):
-                return bool(_FROM_DATA.search(name) and self.value_of(name, statement.home) == 0)
+                return bool(self.value_of(name, statement.home) == 0)
         return False
 
     def _stand_in(self, statement: Statement, size: object) -> None:
         """Assign this instead of what cannot be had, such as the size of a vocabulary."""
         if isinstance(size, int) and isinstance(statement.node, ast.Assign):
             replacement = ast.copy_location(ast.Assign(statement.node.targets, ast.Constant(size)), statement.node)
-            with contextlib.suppress(Exception):
+            with channel.tolerating():
                 self._execute(ast.fix_missing_locations(replacement), statement)
                 self.failures.pop(statement, None)
                 channel.send(Given("variables", (f"{ast.unparse(statement.node.targets[0])}={size}",), "guess"))
@@ -226,11 +218,8 @@ def open_program(target: Target) -> Program:
 @contextlib.contextmanager
 def impatient() -> Iterator[None]:
     """For what would be nice to have, such as a batch of the file's own data."""
-    timer = threading.Timer(PATIENCE_SECONDS, _thread.interrupt_main)
-    timer.start()
     try:
-        yield
+        with system.interrupting_after(PATIENCE_SECONDS):
+            yield
     except KeyboardInterrupt:
         raise TimeoutError(f"it took over {PATIENCE_SECONDS} s") from None
-    finally:
-        timer.cancel()

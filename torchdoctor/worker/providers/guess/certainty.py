@@ -1,6 +1,7 @@
 """Decide whether a failure is the model's doing, or that of a guess."""
 
 import ast
+import inspect
 import re
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,7 +13,7 @@ from torch import nn
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.worker.blame.failures import CONTAINERS, is_of_the_machine, mere_folder, values_in_failing_code
 from torchdoctor.worker.blame.requirements import Requirement
-from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.providers.file.discovery import is_module_class
 from torchdoctor.worker.providers.guess.search import Outcome, furthest
 from torchdoctor.worker.subject import signatures
 from torchdoctor.worker.tracing import layers, sites
@@ -49,7 +50,14 @@ def reads_imported_settings(error: BaseException) -> bool:
     code = places[0].code
     imports = (node for node in ast.walk(reading.tree_or_empty(code.co_filename)) if isinstance(node, ast.ImportFrom))
     imported = {name for node in imports for name in syntax.bound_names(node)}
-    return any(map(vocabulary.is_settings, imported.intersection(code.co_names)))
+    scope = next(frame.f_globals for frame in sites.frames_of(error) if frame.f_code is code)
+    values = (scope[name] for name in imported.intersection(code.co_names, scope))
+    return any(not (inspect.isroutine(v) or is_module_class(v) or _is_library(v)) for v in values)
+
+
+def _is_library(value: object) -> bool:
+    module = value if isinstance(value, ModuleType) else inspect.getmodule(value) if isinstance(value, type) else None
+    return module is not None and not sites.is_users(getattr(module, "__file__", None) or "<")
 
 
 def is_only_a_stub(model: nn.Module) -> bool:
@@ -94,7 +102,8 @@ def _certain(outcomes: Sequence[Outcome], guessed: str) -> Outcome | None:
     if _touches_our_values(best):
         return None
     if sizes := [requirement for requirement in best.trial.requirements if requirement.kind == "size"]:
-        if _is_size_of_an_input(best, sizes[0]) or (guessed and _may_come_of(guessed, sizes[0], error)):
+        has_numbers = any(isinstance(argument.value, int | float) for argument in best.trial.inputs.arguments)
+        if has_numbers or _is_size_of_an_input(best, sizes[0]) or (guessed and _may_come_of(guessed, sizes[0], error)):
             return None
         return best if _size_is_fixed(sizes[0], [o for o in same_place if _like(o, best)]) else None
     if isinstance(error, AttributeError | TypeError):
@@ -108,13 +117,15 @@ def _is_size_of_an_input(outcome: Outcome, requirement: Requirement) -> bool:
     assert outcome.trial.error
     handed = [tensor for _, given in failed_modules(outcome.trial.error)[:1] for tensor in tensors_in(given)]
     ours = [tensor for _, tensor in outcome.trial.inputs.tensors()]
-    position = slice(1, None) if "state" in requirement.meaning else slice(1)
+    position = slice(1, None) if requirement.of_state else slice(1)
     is_layer = any(layers.is_builtin(module) for module, _ in failed_modules(outcome.trial.error)[:1])
     return is_layer and any(tensor is guess for tensor in handed[position] for guess in ours)
 
 
 def _may_come_of(guessed: str, requirement: Requirement, error: BaseException) -> bool:
-    """Nothing makes a guessed list, or a lone size, agree with the other guesses. And every guessed size is even."""
+    """Nothing makes a guessed list, or a lone size, agree with the other guesses. And most guessed sizes are even."""
+    if requirement.of_state:
+        return True
     return (
         bool(_LIST.search(guessed))
         or _is_sized_by_one_guess(error, guessed)

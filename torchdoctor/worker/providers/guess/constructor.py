@@ -14,8 +14,9 @@ from torch import nn
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.source.call_sites import Project
 from torchdoctor.source.uses import Uses
+from torchdoctor.worker.blame.requirements import Requirement
 from torchdoctor.worker.providers.file.discovery import is_module_class
-from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.providers.guess import destinations, vocabulary
 from torchdoctor.worker.providers.guess.vocabulary import Scale
 from torchdoctor.worker.subject import signatures
 from torchdoctor.worker.tracing import sites
@@ -32,19 +33,13 @@ _EMBEDDING_WIDTH = re.compile(r"(word_)?emb[a-z]*_?(dim|size)")
 _LINEAR_PARTS = {"weight", "bias", "in_features", "out_features"}
 
 
-class Passthrough(nn.Module):
-    """Stands in for a module that the constructor wants to be given: `passthrough()` in `--init`."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return next(iter((*args, *kwargs.values())))
-
-
 @dataclass
 class _Lessons:
     """What failures have taught, for every later guess."""
 
     kinds: dict[str, Kind] = field(default_factory=dict)
     tried: set[tuple[str, Kind]] = field(default_factory=set)
+    sizes: dict[str, int] = field(default_factory=dict)  # that the given inputs call for
     avoid_own_settings: bool = False
     without_weights: bool = False  # `pretrained=True` wants a file that is not here
     passed_through: list[str] = field(default_factory=list)  # required by whatever receives the `**kwargs`
@@ -70,6 +65,10 @@ class Guesses:
                     break
                 tried.add(guess)
                 yield guess
+
+    @property
+    def leave_out_weights(self) -> bool:
+        return self._lessons.without_weights
 
     def _stated(self) -> dict[str, Any]:
         if all(parameter.name in self._known for parameter in signatures.required(self._callee)):
@@ -104,6 +103,20 @@ class Guesses:
                     lessons.tried.add((name, kind))
                     lessons.kinds[name] = kind
                     return
+
+    def fit(self, requirements: list[Requirement]) -> None:
+        """The user's own inputs were refused: the guess that fixed the size which they miss takes theirs."""
+        guessed, sizes = self._last.guessed if self._last else {}, self._lessons.sizes
+        for required in requirements:
+            size = required.got if required.kind == "size" else 0
+            names = [name for name, guess in guessed.items() if guess == str(required.want) and name not in sizes]
+            if size and names:
+                sizes[names[0]] = size
+                return
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(guess) for guess in (self._last.guessed.values() if self._last else ()) if guess.isdecimal()]
 
     def left_out(self, error: BaseException) -> bool:
         """Whether the error asks for an argument that did not seem to be needed."""
@@ -190,7 +203,10 @@ class _Guesser:
         guess = (
             self._of_kind(learned, name, uses, namespace) if learned else self._first(name, annotation, uses, namespace)
         )
-        self.guessed[name] = guess
+        is_mere_width = guess == str(self._scale.width) and vocabulary.known_number(name, self._scale) is None
+        if is_mere_width and name not in self._stated and (use := destinations.telling_name(name, tree, namespace)):
+            guess = repr(vocabulary.number_for(use, self._scale))
+        self.guessed[name] = guess = str(self._lessons.sizes.get(name, guess))
         return guess
 
     def _first(self, name: str, annotation: str, uses: Uses, namespace: dict[str, Any]) -> str:

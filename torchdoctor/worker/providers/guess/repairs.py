@@ -31,7 +31,7 @@ def _free_axes(spec: TensorSpec) -> list[int]:
     return [axis for axis in range(len(spec.shape)) if axis != spec.batch_axis]
 
 
-def _resized(guess: Guess, old: int, new: int, slot: int | None = None, only_axis: int | None = None) -> Guess:
+def resized(guess: Guess, old: int, new: int, slot: int | None = None, only_axis: int | None = None) -> Guess:
     def resize(spec: TensorSpec) -> TensorSpec:
         if isinstance(spec.fill, tuple):  # lengths follow the axis that they count
             follows = spec.fill[0] == old and only_axis in (None, 1)
@@ -50,7 +50,13 @@ def rebatched(guess: Guess, batch: int) -> Guess:
         fill = tuple(max(spec.fill[0] - n, 1) for n in range(batch)) if isinstance(spec.fill, tuple) else spec.fill
         return replace(spec, shape=shape, fill=fill)
 
-    return edited(guess, resize)
+    old = next((spec.shape[spec.batch_axis] for spec in specs_in(guess) if spec.batch_axis is not None), None)
+    return _renumbered(edited(guess, resize), old, batch)
+
+
+def _renumbered(guess: Guess, old: int | None, new: int) -> Guess:
+    """An argument that is a plain number, and counts an axis."""
+    return tuple(new if type(value) is int and value == old else value for value in guess)
 
 
 def is_large(guess: Guess) -> bool:
@@ -62,7 +68,7 @@ def shrunk(guess: Guess) -> Iterator[Guess]:
     for side in (8, 32, 64) if is_large(guess) else ():
         yield edited(guess, lambda s: replace(s, shape=(*s.shape[:2], *(min(n, side) for n in s.shape[2:]))))  # noqa: B023
     for spec in specs_in(guess)[:1] if is_large(guess) else ():  # such as time, where frequency had to grow
-        yield from (_resized(guess, spec.shape[axis], 32, only_axis=axis) for axis in _free_axes(spec)[:0:-1])
+        yield from (resized(guess, spec.shape[axis], 32, only_axis=axis) for axis in _free_axes(spec)[:0:-1])
 
 
 def repaired(guess: Guess, requirements: list[Requirement], refused: int | None) -> Iterator[Guess]:
@@ -79,7 +85,7 @@ def _all_at_once(guess: Guess, requirements: list[Requirement]) -> Iterator[Gues
     fixed = [requirement for requirement in requirements if requirement.kind == "size" and requirement.meaning]
     if len({requirement.got for requirement in fixed}) > 1:
         for requirement in fixed:
-            guess = _resized(guess, requirement.got, requirement.want)
+            guess = resized(guess, requirement.got, requirement.want)
         yield guess
 
 
@@ -94,8 +100,9 @@ def _repairs(guess: Guess, requirement: Requirement, refused: int | None) -> Ite
         yield edited(guess, lambda s: TensorSpec("f32", (*s.shape, requirement.want), batch_axis=s.batch_axis), refused)
     elif requirement.kind == "grow":
         for size in sizes[:2]:
-            yield _resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)
+            yield resized(guess, size, 224 if size == 128 else 2 * size if size >= 32 else 32)
     elif requirement.kind == "size" and requirement.got and requirement.want:
+        yield _renumbered(guess, requirement.got, requirement.want)
         if requirement.got in sizes:
             yield from _directly(guess, requirement, refused)
         yield from _indirectly(guess, requirement, sizes, specs)
@@ -104,15 +111,15 @@ def _repairs(guess: Guess, requirement: Requirement, refused: int | None) -> Ite
 def _directly(guess: Guess, requirement: Requirement, refused: int | None) -> Iterator[Guess]:
     if refused is not None and len(guess) > 1 and requirement.meaning == "features":
         for spec in specs_in((guess[refused],))[:1]:
-            yield _resized(guess, requirement.got, requirement.want, refused, len(spec.shape) - 1)
+            yield resized(guess, requirement.got, requirement.want, refused, len(spec.shape) - 1)
     if requirement.meaning == "channels":
-        yield _resized(guess, requirement.got, requirement.want, only_axis=1)
-    yield _resized(guess, requirement.got, requirement.want)
+        yield resized(guess, requirement.got, requirement.want, only_axis=1)
+    yield resized(guess, requirement.got, requirement.want)
     for slot in range(len(guess)):
-        yield _resized(guess, requirement.got, requirement.want, slot)
+        yield resized(guess, requirement.got, requirement.want, slot)
         for spec in specs_in((guess[slot],)):
             yield from (
-                _resized(guess, requirement.got, requirement.want, slot, axis) for axis in _free_axes(spec)[::-1]
+                resized(guess, requirement.got, requirement.want, slot, axis) for axis in _free_axes(spec)[::-1]
             )
 
 
@@ -129,8 +136,8 @@ def _indirectly(guess: Guess, requirement: Requirement, sizes: list[int], specs:
             options += [usual[0], round(estimate), usual[1]]
         else:
             options = [round(estimate)] * is_exact + [size + requirement.want - requirement.got, round(estimate)]
-        yield from (_resized(guess, size, option) for option in options)
+        yield from (resized(guess, size, option) for option in options)
         if len(guess) > 1 and repeats == 1:
             yield from (
-                _resized(guess, size, size + requirement.want - requirement.got, slot) for slot in range(len(guess))
+                resized(guess, size, size + requirement.want - requirement.got, slot) for slot in range(len(guess))
             )

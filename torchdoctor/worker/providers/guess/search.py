@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,17 +15,22 @@ from torch import nn
 from torchdoctor.records.inputs import InputSpec, TensorSpec
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses import independence
+from torchdoctor.worker.analyses.learning import Learning
 from torchdoctor.worker.analyses.trial import Trial, attempt
+from torchdoctor.worker.providers import flags
 from torchdoctor.worker.providers.guess import repairs, templates, vocabulary
 from torchdoctor.worker.providers.guess.repairs import Guess
+from torchdoctor.worker.subject.axes import BATCH_WORD
 from torchdoctor.worker.subject.inputs import Inputs
+from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings
 from torchdoctor.worker.tracing.storages import dtype_name, facts
-from torchdoctor.worker.tracing.tracer import release_tensors, unobserved
+from torchdoctor.worker.tracing.tracer import release_tensors
 
 ATTEMPTS_PER_TEMPLATE = 60
 ATTEMPTS_WITHOUT_PROGRESS = 14
 FLAWED_SUCCESSES = 3
+FIXED_SIZES = 4
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,11 @@ def furthest(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 class Search:
-    def __init__(self, model: nn.Module, rebuild: Callable[[], nn.Module], seconds: float) -> None:
-        """`seconds` are of this process's own time, so that a busy machine finds the same inputs."""
-        self._model, self._rebuild = model, rebuild
+    def __init__(self, subject: Subject, seconds: float, numbers: list[int]) -> None:
+        """`seconds` are of this process's own time, so that a busy machine finds the same inputs. `numbers` were
+        guessed for the constructor, and may be sizes of the input."""
+        self._numbers = numbers
+        self._subject, model = subject, subject.model
         self._slots = templates.slots_of(model)
         takes_state = any(vocabulary.role_of(slot.name) == "state" for slot in self._slots[1:])
         self._states = templates.own_states(model) if takes_state else []
@@ -52,6 +59,10 @@ class Search:
         self._deadline = time.process_time() + seconds
         self.only_positive = False  # normal values gave NaN
         self.failures: list[Outcome] = []
+
+    @property
+    def _model(self) -> nn.Module:
+        return self._subject.model
 
     def run(self) -> tuple[str, ...] | None:
         """The best inputs found. A guess that mixes samples or gives NaN is kept only if no other does better."""
@@ -65,7 +76,7 @@ class Search:
                 found.append((self._flaws(guess), guess))
                 if found[-1][0] == 0 or len(found) == FLAWED_SUCCESSES:
                     break
-        if not found and (guess := self._with_fixed_batch()) is not None:
+        if not found and (guess := self._with_fixed_sizes()) is not None:
             found.append((0, guess))
         return self._spell(min(found, key=lambda pair: pair[0])[1]) if found else None
 
@@ -81,19 +92,19 @@ class Search:
         return tuple(map(str, self._specs(guess)))
 
     def _inputs(self, guess: Guess) -> Inputs:
-        return Inputs.from_specs(self._model, self._specs(guess))
+        return flags.inputs(self._model, self._specs(guess))
 
-    def _attempt(self, guess: Guess, keep_graph: bool = False) -> Trial:
-        if not keep_graph and (known := self._successes.get(repr(guess))):
+    def _attempt(self, guess: Guess) -> Trial:
+        if known := self._successes.get(repr(guess)):
             return known
         state = _state(self._model)
-        trial = attempt(self._model.train(), self._inputs(guess), keep_graph)
+        trial = attempt(self._model.train(), self._inputs(guess))
         if trial.error:
             self._keep(Outcome(self._spell(guess), trial))
-        elif not keep_graph:
+        else:
             self._successes[repr(guess)] = trial
         if _state(self._model) != state or not trial.is_finite:  # a lazy layer, a cache or a statistic remembers it
-            self._model = self._rebuild()
+            self._subject.reset()
         return trial
 
     def _keep(self, failure: Outcome) -> None:
@@ -151,13 +162,14 @@ class Search:
         if trial.error and not trial.requirements:  # such as a loss that wants probabilities
             yield _positive(guess)
 
-    def _with_fixed_batch(self) -> Guess | None:
-        """A model that holds its own batch size, in an attribute or a global."""
-        sizes = [value for module in self._model.modules() for value in _batch_sizes(module)]
-        for batch in list(dict.fromkeys([*sizes, 1]))[:2]:
+    def _with_fixed_sizes(self) -> Guess | None:
+        """A model that holds its own batch size or length: in an argument, an attribute or a global."""
+        held = [value for module in self._model.modules() for value in _batch_sizes(module)]
+        for size in [size for size in dict.fromkeys([*held, *self._numbers, 1]) if size][:FIXED_SIZES]:
             for first in templates.first_inputs(self._model, self._slots[0].name)[:3]:
-                if (guess := self._descend(repairs.rebatched((first,), batch)[0])) is not None:
-                    return guess
+                for (lead,) in repairs.rebatched((first,), size), repairs.resized((first,), templates.STEPS, size):
+                    if (guess := self._descend(lead)) is not None:
+                        return guess
         return None
 
     def _refine(self, guess: Guess) -> Guess:
@@ -181,19 +193,12 @@ class Search:
 
     def _blindness(self, guess: Guess) -> tuple[bool, bool, int]:
         """A mask of the wrong polarity gives NaN, or hides the inputs from some parameters."""
-        model = self._model
-        trial = self._attempt(guess, keep_graph=True)
-        outputs = [output for output in trial.outputs if output.requires_grad]
-        weights = [*(p for p in model.parameters() if p.requires_grad)]
-        blind = 0
-        if outputs and weights and trial.is_finite:
-            try:
-                loss = sum((output * torch.randn_like(output)).sum() for output in outputs)
-                gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-                with unobserved():
-                    blind = sum(gradient is None or not gradient.to_dense().any() for gradient in gradients)
-            except RuntimeError as error:  # the probes will meet it again, and report it
-                channel.debug(error)
+        trial, blind = self._attempt(guess), 0
+        if not trial.error and trial.is_finite:
+            with channel.tolerating():  # the probes will meet it again, and report it
+                (learning := Learning()).step(self._subject, inputs=self._inputs(guess))
+                blind = sum(not learning.learns(weight) for weight in self._model.parameters())
+            self._subject.reset()
         return trial.error is not None, not trial.is_finite, blind
 
     def _flaws(self, guess: Guess) -> int:
@@ -204,12 +209,10 @@ class Search:
         with compat.functions_off():
             if any(facts(output).blank for output in trial.outputs):
                 return 0
-        try:
-            effect = independence.effect_of_replacing(model, inputs, 0, independence.outputs_for(model, inputs))
-        except Exception as error:
-            channel.debug(error)
-            return int(not trial.is_finite)
-        return int(not trial.is_finite) + int(bool(effect.mixed))
+        mixed = None
+        with channel.tolerating():
+            mixed = independence.effect_of_replacing(model, inputs, 0, independence.outputs_for(model, inputs)).mixed
+        return int(not trial.is_finite) + int(bool(mixed))
 
 
 def _is_in_range(trial: Trial, guess: Guess) -> bool:
@@ -241,4 +244,4 @@ def _state(model: nn.Module) -> list[Any]:
 def _batch_sizes(module: nn.Module) -> list[int]:
     code, scope = (getattr(type(module).forward, name, None) for name in ("__code__", "__globals__"))
     named = {**{name: scope.get(name) for name in code.co_names}, **vars(module)} if code and scope else vars(module)
-    return [value for name, value in named.items() if vocabulary.BATCH_WORD.fullmatch(name) and type(value) is int]
+    return [value for name, value in named.items() if BATCH_WORD.fullmatch(name) and type(value) is int]

@@ -1,7 +1,6 @@
 """Inputs worth trying first, from the names of forward's parameters and from the model's layers."""
 
 import ast
-import contextlib
 import inspect
 import itertools
 import keyword
@@ -16,9 +15,10 @@ from torch import Tensor, nn
 from torchdoctor.records.inputs import TensorSpec
 from torchdoctor.source import reading
 from torchdoctor.source.uses import Names, Uses
-from torchdoctor.worker import compat
+from torchdoctor.worker import channel, compat
 from torchdoctor.worker.providers.guess import repairs, vocabulary
 from torchdoctor.worker.subject import signatures
+from torchdoctor.worker.subject.axes import BATCH_WORD
 from torchdoctor.worker.tracing import layers, sites
 
 # Distinct, so that a size in an error identifies its axis, and an accidental broadcast fails.
@@ -68,7 +68,7 @@ def documented_axes(model: nn.Module) -> list[str]:
     opening = [*rows[forward.lineno - 1 : first.lineno - 1], *rows[tree.lineno : tree.body[0].lineno - 1]]
     for shape in _SHAPE_IN_WORDS.findall("\n".join([*opening, ast.get_docstring(tree) or ""])):
         axes = re.split(r"\s*,\s*|\s+[x×]\s+", shape)
-        if "self" not in axes and any(vocabulary.BATCH_WORD.fullmatch(axis) for axis in axes):
+        if "self" not in axes and any(BATCH_WORD.fullmatch(axis) for axis in axes):
             return axes
     return []
 
@@ -157,7 +157,7 @@ def own_states(model: nn.Module) -> list[Any]:
         return TensorSpec("f32", (*shape[:axis], BATCH, *shape[axis + 1 :]), batch_axis=axis)
 
     for name in filter(_MAKES_STATE.fullmatch, dir(type(model))):
-        with contextlib.suppress(Exception):
+        with channel.tolerating():
             return [spec(getattr(model, name)(_MARKED_BATCH))]
     return [CELL_STATE] if _has_cell(model) else []
 
@@ -171,14 +171,17 @@ def companions(parameter: inspect.Parameter, first: Any, states: list[Any]) -> l
     lead = repairs.specs_in((first,))[0]
     annotation = str(parameter.annotation).lower()
     role = vocabulary.role_of(parameter.name)
+    batch = lead.shape[lead.batch_axis or 0]
+    counts = [batch, *(size for axis, size in enumerate(lead.shape[:2]) if axis != (lead.batch_axis or 0))]
     if "tensor" not in annotation:
         if "bool" in annotation or vocabulary.is_flag(parameter.name):
             return [False, True]
+        if BATCH_WORD.fullmatch(parameter.name) and parameter.name.lower() not in ("b", "batch"):
+            return [batch]
         if role == "number" or (re.search(r"\b(int|float)\b", annotation) and "[" not in annotation):
-            return (
-                [0.5, 2, 0] if "float" in annotation or re.search("ratio|alpha|temp", parameter.name) else [2, 0, 0.5]
-            )
-    general = [lead, FLAT, SEQUENCE, TOKENS, IDS, IMAGE, SCALARS, 2, None]
+            is_share = "float" in annotation or re.search("ratio|alpha|temp", parameter.name)
+            return [0.5, 2, 0] if is_share else [2, 0, 0.5, *counts]
+    general = [lead, FLAT, SEQUENCE, TOKENS, IDS, IMAGE, SCALARS, 2, None, *counts, *_for_role("lengths", lead)]
     return list(dict.fromkeys([*(states if role == "state" else ()), *_for_role(role, lead), *general]))
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Scale:
-    """One consistent set of sizes. Later ones satisfy more constraints: equal widths, then more divisors."""
+    """One consistent set of sizes. Later ones satisfy more constraints: equal widths, more divisors, oddness."""
 
     channels_in: int
     features_in: int
@@ -25,6 +25,7 @@ SCALES = (
     Scale(channels_in=32, features_in=32, width=32, classes=32, image=32, patch=4, heads=1, list_length=2),
     Scale(channels_in=96, features_in=96, width=96, classes=10, image=64, patch=8, heads=2, list_length=3),
     Scale(channels_in=3, features_in=256, width=256, classes=10, image=224, patch=16, heads=8, list_length=5),
+    Scale(channels_in=3, features_in=3, width=3, classes=3, image=27, patch=3, heads=1, list_length=3),
 )
 
 VOCABULARY = 100
@@ -63,8 +64,12 @@ _FLAG = re.compile(
 
 
 def number_for(name: str, scale: Scale) -> float:
+    return scale.width if (number := known_number(name, scale)) is None else number
+
+
+def known_number(name: str, scale: Scale) -> float | None:
     lowered = name.lower().strip("_")
-    return next((value(scale) for pattern, value in _NUMBERS if re.fullmatch(pattern, lowered)), scale.width)
+    return next((value(scale) for pattern, value in _NUMBERS if re.fullmatch(pattern, lowered)), None)
 
 
 def is_interval(name: str) -> bool:
@@ -97,8 +102,3 @@ _ROLES: list[tuple[str, Role]] = [
 
 def role_of(name: str) -> Role:
     return next((role for pattern, role in _ROLES if re.fullmatch(pattern, name.lower())), "any")
-
-
-BATCH_WORD = re.compile(
-    r"b|bs|bsz|bz|(n_?|num_|mini_?|train_)?batch(_?(size|sz|dim|len))?|(n|num)_samples", re.IGNORECASE
-)

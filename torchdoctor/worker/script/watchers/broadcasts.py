@@ -9,9 +9,8 @@ import torch
 from torchdoctor.records.loop import Broadcast
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.script.loop import Loop, Watcher
-from torchdoctor.worker.script.uses import is_loss
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Call, Op
+from torchdoctor.worker.tracing.events import Call, Op, is_loss
 from torchdoctor.worker.tracing.storages import Facts, facts, operand
 
 NEARBY_LINES = 2

@@ -1,6 +1,5 @@
 """Whether each model's mode, and autograd's, fits what the script does with the result."""
 
-import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,24 +10,18 @@ import torch
 from torch import nn
 
 from torchdoctor.records.common import Observation
-from torchdoctor.records.loop import UnusedGraph, WrongMode
-from torchdoctor.records.mode import DropoutInEval
-from torchdoctor.source import mentions
-from torchdoctor.worker import channel, compat
-from torchdoctor.worker.probes.modes import dropout_probability
+from torchdoctor.records.loop import Resampled, UnusedGraph, WrongMode
+from torchdoctor.worker import compat
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
-from torchdoctor.worker.script.models import is_loaded
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.uses import Use
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.containers import tensors_within
-from torchdoctor.worker.tracing.events import Call, place_of
+from torchdoctor.worker.tracing.events import Call, dropout_probability, place_of
 from torchdoctor.worker.tracing.storages import ledger
 
 DROPOUT, BATCH_NORM = "dropout", "batch norm"
 SAMPLES = 3  # calls on one input, from which they count as sampling
-_SAMPLING = re.compile(r"\bmc|mc_?drop|monte|bayes|uncertain|pre_?net|test.time|stochastic", re.IGNORECASE)
-_HELD_STILL = re.compile(r"frozen|freez|deterministic|(disabl|without|no)\w* (dropout|noise)", re.IGNORECASE)
 
 
 @dataclass
@@ -60,7 +53,7 @@ class Modes(Watcher):
         use, top = forward.use, self.loop.models.top_of(forward.model)
         behaviour, lead = self._behaviour[use], next(iter(forward.tensors()), None)
         behaviour.model, behaviour.switched = id(top), self.loop.models.switched_at(forward.model)
-        behaviour.was_trained |= id(top) in self._trained or is_loaded(forward.model)
+        behaviour.was_trained |= id(top) in self._trained or layers.is_loaded(forward.model)
         if lead is not None:
             is_same = behaviour.last_input is not None and behaviour.last_input() is lead
             behaviour.repeats = behaviour.repeats + 1 if is_same and use.calls_this_step > 1 else 1
@@ -86,11 +79,8 @@ class Modes(Watcher):
             return
         if call.name == "batch_norm" and "training" in call.kwargs and call.argument(1, "running_mean") is not None:
             self._note(BATCH_NORM, call.kwargs["training"])
-        elif probability := dropout_probability(call):
+        elif dropout_probability(call):
             self._note(DROPOUT, True)
-            module, site = call.origin.module, call.origin.site
-            if not forward.use.training and not forward.use.with_grad and module is not None and site:
-                self._report_dropout(call, probability, module, site)
         elif "dropout" in call.name and call.kwargs.get("p"):
             self._note(DROPOUT, False)
 
@@ -98,15 +88,6 @@ class Modes(Watcher):
         if self.loop.forward:
             behaviour = self._behaviour[self.loop.forward.use]
             (behaviour.active if is_active else behaviour.dormant).add(kind)
-
-    def _report_dropout(self, call: Call, probability: float, module: nn.Module, site: sites.Site) -> None:
-        forward = self.loop.forward
-        assert forward
-        is_owned = forward.use.calls == 1 and any(part is module for part in forward.model.modules())
-        if is_owned or (forward.use.calls == 1 and layers.construction_of(module).in_forward):
-            kept_on = is_owned and module.training
-            deliberate = kept_on or _says(_SAMPLING, site, forward.use.site)
-            channel.send(DropoutInEval(call.origin.describe(), probability, deliberate))
 
     def backward_starting(self, backward: Backward) -> None:
         self._differentiated.update(use for use in backward.uses if use.with_grad)
@@ -129,13 +110,16 @@ class Modes(Watcher):
         trained_normally = {
             behaviour.model for use, behaviour in self._behaviour.items() if use.training and use.trains
         }
+        evaluated_after = {behaviour.switched for use, behaviour in self._behaviour.items() if not use.trains}
         for use, behaviour in self._behaviour.items():
+            if behaviour.is_sampling and not use.training:
+                yield Resampled()
             at, switched = sites.span_of(use.site), sites.span_of(behaviour.switched)
             if use.trains:
                 if len(behaviour.updated_at) > 1 and behaviour.dormant and not behaviour.active:
-                    deliberate = behaviour.model not in trained_normally and _says(_HELD_STILL, behaviour.switched)
+                    serves_both = behaviour.model in trained_normally or behaviour.switched in evaluated_after
                     kinds, used = tuple(sorted(behaviour.dormant)), sites.span_of(behaviour.updated_at[0])
-                    yield WrongMode(use.name, False, kinds, at, switched, used, deliberate)
+                    yield WrongMode(use.name, False, kinds, at, switched, used, mode_serves_both=serves_both)
                 continue
             is_test = not use.with_grad or not use.training or behaviour.model in trained_normally
             if not is_test or self._may_yet_train(use):
@@ -144,9 +128,8 @@ class Modes(Watcher):
             is_generator = len(self._trained) > 1 and len(self.loop.updates.optimizers) > 1
             used_by = use.scored or (None if is_generator else use.read)
             if use.training and behaviour.active and behaviour.was_trained and used_by and not behaviour.rereads_batch:
-                deliberate = behaviour.is_sampling or _says(_SAMPLING, use.site)
                 kinds = tuple(sorted(behaviour.active))
-                yield WrongMode(use.name, True, kinds, at, switched, place_of(used_by), deliberate)
+                yield WrongMode(use.name, True, kinds, at, switched, place_of(used_by), behaviour.is_sampling)
             is_validation = use.scored and behaviour.was_trained and not behaviour.rereads_batch
             if behaviour.graph_bytes and (not use.training or is_validation) and not self._is_acting(use):
                 # Where the script has not asked for eval mode, only a loop over batches is plainly an evaluation.
@@ -161,7 +144,3 @@ class Modes(Watcher):
     def _is_acting(self, use: Use) -> bool:
         """An agent runs its network between most updates, and has no answers to compare with."""
         return (use.scored is None or use.only_picks) and len(use.steps) > max(self.loop.step / 2, SAMPLES)
-
-
-def _says(words: re.Pattern[str], *places: sites.Site | None) -> bool:
-    return any(words.search(mentions.surroundings(place.span)) for place in places if place)

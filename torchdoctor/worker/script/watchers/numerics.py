@@ -49,7 +49,7 @@ class Numerics(Watcher):
     def _note_overflow(self, op: Op, output: torch.Tensor) -> None:
         """It counts even if a later operation absorbs it. A mask that overflows towards -inf still masks."""
         source: NonFiniteSource = facts(output).non_finite
-        is_born_here = source.origin is op.origin and source.kernel == op.info.name and not source.deliberate
+        is_born_here = source.origin is op.origin and source.kernel == op.info.name and not source.written
         is_forward = op.origin and (op.origin.in_forward or op.origin.direct) and not compat.in_backward()
         if is_born_here and is_forward and op.info.name not in _CANNOT_OVERFLOW:
             with unobserved():
@@ -87,6 +87,8 @@ class Numerics(Watcher):
 
     def calling(self, call: Call) -> None:
         """A script that tests its loss may stop before backward."""
+        if call.name in _TESTS:
+            self.loop.tested_nan = is_readable(tested := call.tensors()[0]) and worst_in(tested) is not None
         if call.name in _TESTS and self._awaits_backward and not (self._found or self._unconfirmed or self._is_done):
             loss = call.tensors()[0]
             if loss.requires_grad and loss.numel() == 1 and facts(loss).non_finite:
@@ -141,14 +143,16 @@ class Numerics(Watcher):
             origin = failed_calls(error)[-1].origin
             if "nan" in str(error).lower() or "between 0 and 1" in str(error):
                 self._found = self._cause(spoilt, f"`{origin.describe().title}`, which raises", origin.site)
-        is_about_values = any(word in str(error).lower() for word in ("nan", "finite", "between 0 and 1"))
+        is_own = any(sites.is_users(frame.f_code.co_filename) for frame in sites.frames_of(error)[:1])
+        is_refused = any(word in str(error).lower() for word in ("nan", "finite", "between 0 and 1"))
+        is_about_values = self.loop.tested_nan if is_own and not failed_calls(error) else is_refused
         return is_about_values and bool(self._found or self._unconfirmed)
 
     def _spoilt(self, parameters: list[torch.Tensor], gradients: bool) -> tuple[torch.Tensor, str] | None:
         for parameter in parameters:
             tensor = parameter.grad if gradients else parameter
             source = facts(tensor).non_finite
-            if source and not (source.deliberate and source.value == "Inf") and worst_in(tensor):
+            if source and not (source.written and source.value == "Inf") and worst_in(tensor):
                 return tensor, f"`{self.loop.models.weights([parameter])[0].name}`"
         return None
 
@@ -159,10 +163,10 @@ class Numerics(Watcher):
         if source and source.is_data and source.value == "NaN":  # in the targets
             first = place_of(source.path[0]) if source.path else sites.span_of(site)
             return NonFiniteInput("", 0, 0, _made_at(source) or first, "NaN", first, self._step, reached)
-        return self._traced(tensor, reached, even_if_deliberate=True)
+        return self._traced(tensor, reached, even_if_written=True)
 
-    def _traced(self, tensor: torch.Tensor, reached: str, even_if_deliberate: bool = False) -> NonFinite | None:
-        if (seen := finiteness.explain(tensor, reached, even_if_deliberate)) is None:
+    def _traced(self, tensor: torch.Tensor, reached: str, even_if_written: bool = False) -> NonFinite | None:
+        if (seen := finiteness.explain(tensor, reached, even_if_written)) is None:
             return None
         has_diverged = len(self._losses) > 1 and self._losses[1] > DIVERGED * max(self._losses[0], 1)
         optimizers = list(self.loop.updates.optimizers.values())

@@ -1,9 +1,9 @@
 """Parameters that get gradients and that nothing updates, and optimizers whose steps change nothing."""
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,10 +12,9 @@ from torch import nn
 from torchdoctor.records.common import Observation, Span, Weight
 from torchdoctor.records.loop import IdleOptimizer, IdleReason, Unoptimised
 from torchdoctor.worker.script.loop import Backward, Loop, Watcher
-from torchdoctor.worker.script.models import owner_of, weight_of
 from torchdoctor.worker.script.updates import Update, parameters_of
 from torchdoctor.worker.script.values import checksum, has_gradient, is_readable
-from torchdoctor.worker.script.watchers.gradients import Gradients, why_fixed
+from torchdoctor.worker.script.watchers.gradients import Gradients
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin
 from torchdoctor.worker.tracing.storages import facts
@@ -49,17 +48,14 @@ class _Record:
 class _Orphan:
     parameter: weakref.ref[torch.Tensor]
     stamp: tuple[int, Origin | None]
-    weight: Weight
-    updater: Span | None
-    built_later: bool
-    excuse: str | None
+    seen: Unoptimised  # of this one alone
     steps: int = 0
 
 
 class Optimizers(Watcher):
-    def __init__(self, loop: Loop, reach: Gradients) -> None:
+    def __init__(self, loop: Loop, gradients: Gradients) -> None:
         super().__init__(loop)
-        self._reach = reach
+        self._gradients = gradients
         self._records: dict[int, _Record] = {}  # by first parameter, so one that is rebuilt every step has one
         self._leaves: dict[int, weakref.ref[torch.Tensor]] = {}  # reached since the last update
         self._fed: set[int] = set()
@@ -161,13 +157,18 @@ class Optimizers(Watcher):
         homes = {id(p): (model, name) for model, name, p in models.named_parameters() if id(p) in leaves}
         for key, leaf in leaves.items():
             built_later = bool(record and facts(leaf).number > record.newest and self._holds_others(record))
+            weights = (layers.weight(*homes[key]),) if key in homes else models.weights([leaf])
+            seen = Unoptimised(weights, updater, built_later)
             if key in homes:
-                weight, excuse = weight_of(*homes[key]), None if built_later else why_fixed(*homes[key], updater)
-                if layers.construction_of(owner_of(*homes[key])).in_forward:
+                model, name = homes[key]
+                owner, built = layers.owner_of(model, name), layers.construction_of(model)
+                if layers.construction_of(owner).in_forward:
                     continue
-            else:
-                weight, excuse = models.weights([leaf])[0], None
-            self._orphans[key] = _Orphan(weakref.ref(leaf), _stamp(leaf), weight, updater, built_later, excuse)
+                is_copy = any(other is not model and layers.construction_of(other) is built for other in models.all())
+                seen = replace(
+                    seen, are_loaded=layers.is_loaded(model, name), in_eval_mode=not owner.training, are_copies=is_copy
+                )
+            self._orphans[key] = _Orphan(weakref.ref(leaf), _stamp(leaf), seen)
 
     def _holds_others(self, record: _Record) -> bool:
         """Parameters of no model that has run: those of a layer or a model that has since been replaced."""
@@ -178,13 +179,10 @@ class Optimizers(Watcher):
         records = list(self._records.values())
         orphans = [o for key, o in self._orphans.items() if key not in self._settled and o.steps >= MIN_STEPS]
         misdirected = any(r.steps and not r.is_effective and r.reason == "unreached" for r in records)
-        for excused in False, True:
-            if group := [orphan for orphan in orphans if bool(orphan.excuse and not misdirected) == excused]:
-                weights, first = tuple(orphan.weight for orphan in group), group[0]
-                yield Unoptimised(
-                    weights, first.updater, first.built_later, misdirected, first.excuse if excused else None
-                )
-                break
+        alike: dict[Unoptimised, list[Weight]] = defaultdict(list)
+        for orphan in orphans:
+            alike[replace(orphan.seen, weights=(), holds_others=misdirected)] += orphan.seen.weights
+        yield from (replace(seen, weights=tuple(weights)) for seen, weights in alike.items())
         for record in records if self.loop.values_are_sound else ():
             built, stepped = sites.span_of(record.built), sites.span_of(record.stepped)
             if self._is_forgotten(record):
@@ -204,7 +202,7 @@ class Optimizers(Watcher):
         return self.loop.ended or record.fresh_starts >= (WARM_UP_STEPS if self.loop.step else MIN_BACKWARDS)
 
     def _is_idle(self, record: _Record) -> bool:
-        if record.is_effective or record.steps < MIN_STEPS or self._reach.is_cut(record.parameters):
+        if record.is_effective or record.steps < MIN_STEPS or self._gradients.is_cut(record.parameters):
             return False
         others_work = any(other.is_effective for other in self._records.values())
         if record.reason in ("frozen", "unreached") and others_work and not self.loop.ended:

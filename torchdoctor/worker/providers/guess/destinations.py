@@ -1,0 +1,44 @@
+"""Where a constructor passes an argument on. That tells what it is, when its name does not."""
+
+import ast
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torchdoctor.source import syntax
+from torchdoctor.worker.subject import signatures
+from torchdoctor.worker.tracing import sites
+
+MAX_DEPTH = 4
+# The parameters of torch's layers for which an ordinary width would make no sense, the most demanding first.
+_TELLING = ("p", "dropout", "num_heads", "nhead", "kernel_size", "stride", "dilation", "padding", "num_layers")
+
+
+def telling_name(name: str, tree: ast.AST, namespace: dict[str, Any]) -> str | None:
+    reached = set(_reached(name, tree, namespace, MAX_DEPTH))
+    return next((parameter for parameter in _TELLING if parameter in reached), None)
+
+
+def _reached(name: str, tree: ast.AST, namespace: dict[str, Any], depth: int) -> Iterator[str]:
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call) and depth):
+        given = [*enumerate(call.args), *((keyword.arg, keyword.value) for keyword in call.keywords)]
+        if not (keys := [key for key, value in given if syntax.last_name(value) == name]):
+            continue
+        if syntax.dotted(call.func) == "range":
+            yield "num_layers"
+        elif callable(callee := _looked_up(call.func, namespace)):
+            names = dict(enumerate(signatures.signature_of(callee).parameters))
+            for parameter in (str(names.get(key, key)) for key in keys):  # type: ignore[arg-type]
+                yield from _inside(callee, parameter, depth)
+
+
+def _inside(callee: Callable[..., Any], parameter: str, depth: int) -> Iterator[str]:
+    if not sites.is_users(signatures.file_of(callee)):
+        return iter([parameter])
+    return _reached(parameter, signatures.source_tree(callee), vars(sys.modules.get(callee.__module__, sys)), depth - 1)
+
+
+def _looked_up(node: ast.expr, namespace: dict[str, Any]) -> Any:
+    root, *attributes = (syntax.dotted(node) or "").split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), attributes, namespace.get(root))
