@@ -68,7 +68,7 @@ def evidence(file="model.py", *more, name="Net", options=None):
         for number, row in enumerate(reading.lines(path), 1)
         if ".data" in row
     )
-    cuts = (GraphCut("data", Operation("data", at), "f32[4,8]", (Weight("body.weight", None),), False) for at in places)
+    cuts = (GraphCut("data", Operation("data", at), "f32[4,8]", (Weight("body.weight", None),), True) for at in places)
     seen = Resolved(Recipe()), OnDevice(False), *cuts, ModuleTree((), 0, ((path, name),)), *more, Finished()
     observed = tuple(Observed(None, observation) for observation in seen)
     return Evidence(Target(path, name, at=Span(path, 4)), options or Options(), observed)

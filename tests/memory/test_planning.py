@@ -11,6 +11,7 @@ from torchdoctor.planning import batches, cards, judgement, planner, remedies, r
 from torchdoctor.records.allocations import AllocationLog, Assumption, Block, Phase, Traced
 from torchdoctor.records.common import Layer, Operation, Span, UsageError
 from torchdoctor.records.plan import Plan, PlanReport
+from torchdoctor.records.reasons import Reason
 from torchdoctor.records.scenario import Card, Scenario
 from torchdoctor.records.units import GIB, MIB
 from torchdoctor.reporters import plan_text
@@ -67,7 +68,7 @@ def test_the_context_counts_towards_the_budget():
 @pytest.mark.parametrize(
     "open_ended",
     [
-        replace(step(1), stopped="ValueError"),
+        replace(step(1), stopped=Reason("exception", "ValueError")),
         replace(step(1), assumptions=(Assumption("a guessed size", "low", open_ended=True),)),
         step(1, steps=5, leak=4 * MIB),
     ],

@@ -17,11 +17,11 @@ class GraphCut(Observation):
     tensor: str
     starved: tuple[Weight, ...]
     others_learn: bool
-    are_loaded: bool
-    in_eval_mode: bool
-    feeds_learners: bool  # what was cut off goes into layers that learn
-    is_compared: bool  # with something that has a gradient
-    has_twin: bool  # parameters of the same shapes learn, neither before the cut nor after it
+    are_loaded: bool = False
+    in_eval_mode: bool = False
+    feeds_learners: bool = False  # what was cut off goes into layers that learn
+    is_compared: bool = False  # with something that has a gradient
+    has_twin: bool = False  # parameters of the same shapes learn, neither before the cut nor after it
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,8 @@ class Target:
     is_config: bool = False  # the file is a transformers configuration, and no code
 
 
-StandIn = Literal["module", "none", "weights"]  # `passthrough()`, an input of None, `pretrained=False`
+# `passthrough()`, an input of None, `pretrained=False`, and a number whose meaning is unknown.
+StandIn = Literal["module", "none", "weights", "number"]
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ def of_zero_gradient(zero: ZeroGradient, evidence: Evidence) -> str | None:
         return "`passthrough()` stands in for a module that may give them a part"
     if "none" in recipe.stand_ins:
         return "an input that was guessed as None may be the one that they work on"
+    if "number" in recipe.stand_ins:
+        return "a guessed argument may have a value at which they make no difference"
     if (recipe.init_guessed or recipe.sides) and zero.size_is_fixed:
         return "the size of input that was tried may be too small for them to matter"
     return (

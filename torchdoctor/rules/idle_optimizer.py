@@ -18,8 +18,10 @@ copy. A schedule that warms up from zero is not reported.
 
 from collections.abc import Iterator
 
+from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.records.loop import IdleOptimizer
 from torchdoctor.records.units import count_of
 from torchdoctor.rules import rule
@@ -40,6 +42,8 @@ _REASONS = {
 @rule(Family.GRADIENT)
 def idle_optimizer(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(IdleOptimizer):
+        if seen.reason == "unreached" and (evidence.first(BuiltInForward) or evidence.first(Unregistered)):
+            continue  # the loss reaches those in their place, and their own rules say so
         label, remedy = _REASONS[seen.reason]
         if seen.reason == "never-stepped":
             message = f"`{seen.kind}` never steps, in {count_of(seen.count, 'backward call')}"

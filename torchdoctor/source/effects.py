@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Mapping
 
 from torchdoctor.source.syntax import FUNCTIONS, bound_names, dotted, last_name, root_name, run_now
 
@@ -97,8 +98,11 @@ def parser_grouped_by(statement: ast.stmt) -> str | None:
     return None
 
 
-def may_fill(call: ast.Call) -> set[str | None]:
+def may_fill(call: ast.Call, functions: Mapping[str, ast.FunctionDef]) -> set[str | None]:
     """The variables that a call whose result is dropped may be there to change: `data.load()`, `load(image, batch)`."""
+    if function := functions.get(dotted(call.func) or ""):
+        changed = set().union(*map(changed_names, function.body))
+        return {root_name(given) for p, given in zip(function.args.args, call.args, strict=False) if p.arg in changed}
     return {root_name(call.func), *map(root_name, call.args[:1] if _FILLING.search(last_name(call.func)) else ())}
 
 

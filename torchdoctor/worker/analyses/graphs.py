@@ -85,6 +85,12 @@ def graph_of(roots: Iterable[torch.Tensor], seen: set[Any]) -> Iterator[Any]:
             pending += [following for following, _ in node.next_functions]
 
 
+def leaves_of(roots: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that a backward from these would give gradients to."""
+    behind = (node.variable for node in graph_of(roots, set()) if hasattr(node, "variable"))
+    return [*(root for root in roots if root.is_leaf), *behind]
+
+
 def _holds_changed_tensor(node: Any) -> bool:
     for name in compat.saved_tensor_names(node) or ["saved_tensors"]:
         try:

@@ -13,7 +13,7 @@ from torchdoctor.records.common import Layer, Observation
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.worker import compat
-from torchdoctor.worker.analyses.graphs import graph_of
+from torchdoctor.worker.analyses.graphs import leaves_of
 from torchdoctor.worker.probes import Need, probe
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings, layers, sites
@@ -115,7 +115,6 @@ def _stray_tensor(holding: holdings.Holding, owned: set[int]) -> Iterator[Unregi
     tensor, origin = holding.value, facts(holding.value).origin
     if (origin and origin.in_forward) or not tensor.requires_grad:
         return
-    leaves = [tensor] if tensor.is_leaf else [n.variable for n in graph_of([tensor], set()) if hasattr(n, "variable")]
-    if strays := [leaf for leaf in leaves if id(leaf) not in owned]:
+    if strays := [leaf for leaf in leaves_of([tensor]) if id(leaf) not in owned]:
         made_by = origin.describe().name if origin and not tensor.is_leaf else None
         yield Unregistered(holding.holder(holding.tensor_kind), sum(leaf.numel() for leaf in strays), made_by=made_by)

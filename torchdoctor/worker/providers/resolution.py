@@ -197,7 +197,7 @@ class Resolver:
         stand_ins: dict[StandIn, bool] = {
             "module": any(isinstance(module, flags.Passthrough) for module in subject.model.modules()),
             "none": subject.recipe.guessed and any(argument.value is None for argument in subject.given.arguments),
-            "weights": bool(self._guesses and self._guesses.leave_out_weights),
+            **(self._guesses.stand_ins if self._guesses else {}),
         }
         subject.recipe = replace(subject.recipe, stand_ins=frozenset(filter(stand_ins.__getitem__, stand_ins)))
         subject.reset()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from torchdoctor.worker import compat, patches
-from torchdoctor.worker.analyses.graphs import graph_of
+from torchdoctor.worker.analyses.graphs import leaves_of
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.tracing.events import Call, Op
@@ -85,7 +85,7 @@ class Updates(Observer):
             self._written(call.args[0], call.origin.site)
         elif roots := roots_of(call):
             owned = self.owned()
-            leaves = (node.variable for node in graph_of(roots, set()) if hasattr(node, "variable"))
+            leaves = leaves_of(roots)
             # Beside an optimizer, a plain tensor that is changed by its gradient is an input under attack.
             free = (leaf for leaf in leaves if id(leaf) not in owned and (not owned or isinstance(leaf, nn.Parameter)))
             self._awaiting = {facts(leaf).number: weakref.ref(leaf) for leaf in free}

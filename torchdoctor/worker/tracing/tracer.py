@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import compat, patches
 from torchdoctor.worker.tracing import elements, layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of, sparse_info_of
@@ -125,7 +126,8 @@ tracer = Tracer()
 
 
 def _is_entry(frame: types.FrameType, name: str) -> bool:
-    return frame.f_code.co_name in ("handle_torch_function", "wrapped", "fn", name)
+    is_legacy_type = frame.f_code.co_name == "__call__" and is_ours(frame.f_code.co_filename)  # `torch.FloatTensor`
+    return is_legacy_type or frame.f_code.co_name in ("handle_torch_function", "wrapped", "fn", name)
 
 
 @contextlib.contextmanager

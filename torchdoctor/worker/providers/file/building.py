@@ -24,6 +24,7 @@ from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.kernel import weightless
 
 CONVENTION = "get_init_inputs"
+_CPU = ("'cpu'", "torch.device('cpu')")
 
 
 class NotAModel(Unchecked):
@@ -86,11 +87,15 @@ class Builder:
     def _is_told_cpu(self) -> bool:
         """`Net(device="cpu")` is the caller's choice, and one with a GPU would make another."""
         call, where = self.candidate.call, self.candidate.statement
-        given = next((keyword.value for keyword in call.keywords if keyword.arg == "device"), None) if call else None
-        if isinstance(given, ast.Name) and where:
-            writers = self._program.writers(given.id, where.scope, where.position)
-            given = getattr(writers[0].node, "value", None) if len(writers) == 1 else None
-        return given is not None and ast.unparse(given) in ("'cpu'", "torch.device('cpu')")
+        for given in syntax.arguments_of(call) if call and where else ():
+            writers = (
+                self._program.writers(given.id, where.scope, where.position)
+                if where and isinstance(given, ast.Name)
+                else []
+            )
+            if ast.unparse(getattr(writers[0].node, "value", given) if len(writers) == 1 else given) in _CPU:
+                return True
+        return False
 
     def _as_written(self) -> Any:
         candidate, session = self.candidate, self.session
@@ -117,9 +122,14 @@ class Builder:
             return callee
         bound = signatures.signature_of(callee).bind_partial()
         bound.arguments.update(self.known_arguments(init))
-        is_told_cpu = self._is_told_cpu() and "device" not in self._from_text(init)[1]
-        if is_told_cpu or (_wants_a_device(callee) and "device" not in bound.arguments):
-            bound.arguments["device"] = torch.device("cuda")  # stands for whichever device is being probed
+        flagged = bound.signature.bind_partial(*(by_flag := self._from_text(init))[0], **by_flag[1]).arguments
+        is_own = sites.is_users(signatures.file_of(callee))
+        for name, parameter in bound.signature.parameters.items():
+            value = bound.arguments.get(name, parameter.default if is_own else parameter.empty)
+            is_cpu = isinstance(value, str | torch.device) and str(value) == "cpu" and name != "map_location"
+            # Such a model expects to be told its device, and not just moved.
+            if name not in flagged and (is_cpu or (name == "device" and value is None)):
+                bound.arguments[name] = type(value)("cuda") if is_cpu else torch.device("cuda")  # whichever is probed
         return callee(*bound.args, **bound.kwargs)
 
     def _from_file(self) -> tuple[list[Any], dict[str, Any]]:
@@ -166,13 +176,3 @@ def _step_in_place_of_forward(model: Any) -> None:
 
 def _is_lightnings(method: Any) -> bool:
     return str(getattr(method, "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
-
-
-def _wants_a_device(callee: Any) -> bool:
-    """A model with `device="cpu"` among its arguments expects to be told, and not just moved."""
-    parameter = signatures.signature_of(callee).parameters.get("device")
-    return (
-        parameter is not None
-        and sites.is_users(signatures.file_of(callee))
-        and str(parameter.default) in ("cpu", "None")
-    )

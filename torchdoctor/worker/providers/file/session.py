@@ -120,7 +120,7 @@ class Session:
         earlier = (each for each in self.program.statements[: where.position] if each.scope is where.scope)
         left_out = (each.node for each in earlier if each not in self._attempted)
         calls = (node.value for node in left_out if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
-        return any(not names.isdisjoint(effects.may_fill(call)) for call in calls)
+        return any(not names.isdisjoint(effects.may_fill(call, self.program.functions)) for call in calls)
 
     def skipped_endings(self) -> list[Reason]:
         """Where Python itself would never have got past, had it run the file from the top."""

@@ -102,8 +102,9 @@ def _certain(outcomes: Sequence[Outcome], guessed: str) -> Outcome | None:
     if _touches_our_values(best):
         return None
     if sizes := [requirement for requirement in best.trial.requirements if requirement.kind == "size"]:
-        has_numbers = any(isinstance(argument.value, int | float) for argument in best.trial.inputs.arguments)
-        if has_numbers or _is_size_of_an_input(best, sizes[0]) or (guessed and _may_come_of(guessed, sizes[0], error)):
+        # The search tries few values for a number, and none for the members of a tuple or a dict.
+        is_untried = not all(isinstance(a.value, torch.Tensor | bool | None) for a in best.trial.inputs.arguments)
+        if is_untried or _is_size_of_an_input(best, sizes[0]) or (guessed and _may_come_of(guessed, sizes[0], error)):
             return None
         return best if _size_is_fixed(sizes[0], [o for o in same_place if _like(o, best)]) else None
     if isinstance(error, AttributeError | TypeError):

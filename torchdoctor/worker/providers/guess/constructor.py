@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from torchdoctor.records.job import StandIn
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.source.call_sites import Project
 from torchdoctor.source.uses import Uses
@@ -67,8 +68,8 @@ class Guesses:
                 yield guess
 
     @property
-    def leave_out_weights(self) -> bool:
-        return self._lessons.without_weights
+    def stand_ins(self) -> dict[StandIn, bool]:
+        return {"weights": self._lessons.without_weights, "number": bool(self._last and self._last.is_arbitrary)}
 
     def _stated(self) -> dict[str, Any]:
         if all(parameter.name in self._known for parameter in signatures.required(self._callee)):
@@ -179,6 +180,7 @@ class _Guesser:
         self._scale, self._stated, self._lessons = scale, stated, lessons
         self._file, self._file_tree, self._depth = file, reading.tree_or_empty(file), 0
         self.guessed: dict[str, str] = {}
+        self.is_arbitrary = False  # a number was made up that is neither a known thing nor the size of a layer
         self.own_settings = False  # a class of the file's stands in for a config
 
     def call(self, callee: Callable[..., Any], known: set[str]) -> str:
@@ -204,8 +206,11 @@ class _Guesser:
             self._of_kind(learned, name, uses, namespace) if learned else self._first(name, annotation, uses, namespace)
         )
         is_mere_width = guess == str(self._scale.width) and vocabulary.known_number(name, self._scale) is None
-        if is_mere_width and name not in self._stated and (use := destinations.telling_name(name, tree, namespace)):
-            guess = repr(vocabulary.number_for(use, self._scale))
+        if is_mere_width and name not in self._stated:
+            reached = destinations.reached(name, tree, namespace)
+            use = next((parameter for parameter in destinations.TELLING if parameter in reached), None)
+            guess = repr(vocabulary.number_for(use, self._scale)) if use else guess
+            self.is_arbitrary |= not reached
         self.guessed[name] = guess = str(self._lessons.sizes.get(name, guess))
         return guess
 

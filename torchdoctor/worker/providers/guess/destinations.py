@@ -12,12 +12,12 @@ from torchdoctor.worker.tracing import sites
 
 MAX_DEPTH = 4
 # The parameters of torch's layers for which an ordinary width would make no sense, the most demanding first.
-_TELLING = ("p", "dropout", "num_heads", "nhead", "kernel_size", "stride", "dilation", "padding", "num_layers")
+TELLING = ("p", "dropout", "num_heads", "nhead", "kernel_size", "stride", "dilation", "padding", "num_layers")
 
 
-def telling_name(name: str, tree: ast.AST, namespace: dict[str, Any]) -> str | None:
-    reached = set(_reached(name, tree, namespace, MAX_DEPTH))
-    return next((parameter for parameter in _TELLING if parameter in reached), None)
+def reached(name: str, tree: ast.AST, namespace: dict[str, Any]) -> set[str]:
+    """The parameters of library code that it is given as, through the user's own classes and functions."""
+    return set(_reached(name, tree, namespace, MAX_DEPTH))
 
 
 def _reached(name: str, tree: ast.AST, namespace: dict[str, Any], depth: int) -> Iterator[str]:

@@ -27,7 +27,8 @@ class Gradients(Watcher):
         self._followed: set[int] = set()
         self._steps: Counter[int] = Counter()  # that each parameter has been through without learning
         self._cleared: set[int] = set()
-        # For each optimizer. Explained at once, since the model may be gone when the script returns.
+        self._paths: dict[int, tuple[int, int]] = {}  # for each optimizer: what its last traced loss came through
+        # For each optimizer too. Explained at once, since the model may be gone when the script returns.
         self._found: dict[int, tuple[object, list[tuple[Observation, set[int]]]]] = {}
 
     def forward_starting(self, forward: Forward) -> None:
@@ -77,8 +78,12 @@ class Gradients(Watcher):
                 suspects.update([key] * (self._steps[key] >= MIN_STEPS_FOR_ZERO))
             elif update.optimizer and not learning.flow.is_written(parameter):
                 suspects.add(key)
-        state, turn = (suspects, suspects & learning.fed, self._is_tracing and update.step), id(update.parameters[0])
+        turn = id(update.parameters[0])
+        if self._is_tracing:
+            self._paths[turn] = learning.reached, learning.cuts
+        state = suspects, suspects & learning.fed, self._paths.get(turn, (0, 0))
         if turn not in self._found or self._found[turn][0] != state:
+            learning.reached, learning.cuts = state[2]
             self._found[turn] = state, self._explain(suspects)
 
     def _explain(self, wanted: set[int]) -> list[tuple[Observation, set[int]]]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from torchdoctor.records.common import Observation, Span, Weight
 from torchdoctor.records.loop import IdleOptimizer, IdleReason, Unoptimised
+from torchdoctor.worker.analyses.graphs import leaves_of
 from torchdoctor.worker.script.loop import Backward, Loop, Watcher
 from torchdoctor.worker.script.updates import Update, parameters_of
 from torchdoctor.worker.script.values import checksum, has_gradient, is_readable
@@ -153,7 +154,9 @@ class Optimizers(Watcher):
         for model in models.all():
             for held in holdings.holdings(model):  # the rules for what is unregistered have these
                 value = held.value
-                self._settled.update(map(id, value.parameters() if isinstance(value, nn.Module) else [value]))
+                self._settled.update(
+                    map(id, value.parameters() if isinstance(value, nn.Module) else leaves_of([value]))
+                )
         homes = {id(p): (model, name) for model, name, p in models.named_parameters() if id(p) in leaves}
         for key, leaf in leaves.items():
             built_later = bool(record and facts(leaf).number > record.newest and self._holds_others(record))
