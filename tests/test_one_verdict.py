@@ -18,10 +18,11 @@ _APART = (
 )
 # `check` gives these a note for want of what a script shows: its real sizes, inputs and batch axis.
 _KNOWN_TO_A_SCRIPT = ("faulty_guessed_none", "faulty_guessed_size", "faulty_unstated")
+_BUILT_IN_PLACE = ("faulty_square",)  # a bare layer, which the loop would build again on another line
 FILES = [
     path
     for path in sorted((FIXTURES / "check").glob("*/*.py"))
-    if path.parent.name not in _APART and path.stem not in _KNOWN_TO_A_SCRIPT and not flags_of(path)
+    if path.parent.name not in _APART and path.stem not in _KNOWN_TO_A_SCRIPT + _BUILT_IN_PLACE and not flags_of(path)
 ]
 LOOP = """
 import torch
@@ -36,7 +37,7 @@ optimizer = torch.optim.SGD([*trained.parameters()] or [torch.zeros(1, requires_
 given = Inputs.of(trained, get_inputs(), {{}}) if "get_inputs" in dir() else flags.inputs(trained, {inputs!r})
 for _ in DataLoader(range(6 * len(given.lead)), batch_size=len(given.lead)):
     optimizer.zero_grad()
-    random_projection(given.changed(lambda _, tensor: tensor.cuda()).call(trained)).backward()
+    random_projection(given.changed(lambda _, tensor: tensor.cuda() if tensor.dim() > 1 else tensor).call(trained)).backward()
     optimizer.step()
 """
 

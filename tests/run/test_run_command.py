@@ -122,6 +122,7 @@ def test_the_text_report_plots_the_run_and_traces_the_nan():
     assert result.status == 1
     for words in "5 steps of Adam", "grad norm", "! ", "memory", "`sqrt` at step 3", "it reaches `model.weight`":
         assert words in result.out
+    assert result.out.partition("\n")[0].count("faulty.py") == 1
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ for epoch in range(9):
 """
 FETCHING = "import urllib.request; assert urllib.request.urlopen(sys.argv[1]).read() == b'data'"
 SCRIPTS = {
+    "failed step": TRAINING
+    + "try: optimizer.step(lambda: 1 / 0)\nexcept ZeroDivisionError: pass\nfor _ in range(5): step()",
     "accumulation": TRAINING
     + "while True:\n loss().backward(); loss().backward(); optimizer.step(); model.zero_grad()",
     "two optimizers": TRAINING
@@ -145,6 +147,11 @@ def reports(root, server):
         for proxy in [name for name in os.environ if name.lower().endswith("_proxy")]:
             patch.delenv(proxy)
         return dict(zip(SCRIPTS, reports_of(jobs), strict=True))
+
+
+def test_steps_are_still_counted_after_one_has_raised(reports):
+    (target,) = reports["failed step"].targets
+    assert (target.status, reports["failed step"].findings, len(target.run.steps)) == ("checked", (), 5)
 
 
 @pytest.mark.parametrize(

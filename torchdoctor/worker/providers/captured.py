@@ -40,7 +40,8 @@ class Captured(Observer):
 
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         self.model, self.inputs, self._snapshot = model, inputs.changed(lambda _, t: _copy(t)), Snapshot(model)
-        self._device = machine.kind if any(facts(p).device != HOST for p in model.parameters()) else HOST
+        placed = [*model.parameters()] or [tensor for _, tensor in inputs.tensors()]
+        self._device = machine.kind if any(facts(tensor).device != HOST for tensor in placed) else HOST
         self._on_host = {name for name, tensor in inputs.tensors() if facts(tensor).device == HOST != self._device}
         self._slots, self._count = WeakIdKeyDictionary(), 0
         self._calls: list[Call] = []

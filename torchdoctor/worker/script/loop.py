@@ -18,7 +18,7 @@ from torchdoctor.worker.blame import failures
 from torchdoctor.worker.script.models import Models
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
 from torchdoctor.worker.script.uses import Use, Uses
-from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.events import Call, is_loss
 from torchdoctor.worker.tracing.tracer import Observer, tracer
@@ -166,6 +166,8 @@ class Loop(Observer):
         self.forward = None  # one that raised has not been seen to leave
         self._backward = self._backward if compat.in_backward() else None  # the script has caught its failure
         is_model = isinstance(module, compat.Dropout) or next(module.parameters(), None) is not None
+        if not is_model and not layers.is_builtin(module):  # all its layers may be in a plain list
+            is_model = any(isinstance(held.value, nn.Module | nn.Parameter) for held in holdings.holdings(module))
         if is_model and not compat.in_backward() and not compat.in_functorch():
             self.models.meet(module)
             use = self.uses.of(module)

@@ -80,7 +80,6 @@ class Tracer:
         self.kernel: Callable[[Op], Any] = lambda op: op.run()
         # Runs an operator that takes functions, such as flex attention. No observer sees inside it.
         self.opaque: Callable[..., Any] = lambda operator, args, kwargs: operator(*args, **kwargs)
-        self.on_thread_start: list[Callable[[], None]] = []
         self._observers: list[Observer] = []
         self.listeners: dict[str, list[Any]] = {event: [] for event in _EVENTS}
 
@@ -274,8 +273,6 @@ def install() -> None:
 
     @patches.around(threading.Thread, "_bootstrap_inner")
     def bootstrap(real: Any, thread: threading.Thread) -> None:  # modes belong to one thread
-        for prepare in tracer.on_thread_start:
-            prepare()
         with _Calls(), _Ops():
             real(thread)
 

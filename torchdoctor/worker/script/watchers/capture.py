@@ -120,6 +120,7 @@ class Capture(Watcher):
         try:
             guards.silence()
             gc.freeze()  # the script's garbage is not ours to finalise
+            machine.initialised_in = None  # the simulator would refuse CUDA to a fork
             torch.set_num_threads(1)  # a fork cannot use its parent's threads
             send, kernel = channel.mute(), tracer.kernel  # the script's own steps tell what the device refuses
             tracer.kernel = lambda op: _refuse_collective(op) if "c10d" in op.info.namespace else kernel(op)

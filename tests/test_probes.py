@@ -1,0 +1,81 @@
+"""The registry: what each probe declares, and what selecting rules skips."""
+
+import ast
+import importlib
+
+import pytest
+from command import FIXTURES, ROOT, torchdoctor, write_files
+from expectations import expected_in, flags_of, found_in
+
+from torchdoctor import rules
+from torchdoctor.diagnosis.policy import Policy
+from torchdoctor.records.common import Observation
+from torchdoctor.records.job import Options
+from torchdoctor.worker import probes
+
+COUNTING = """
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(4, 4), []
+        self.register_buffer("seen", torch.zeros(()))
+    def forward(self, x):
+        self.calls.append(1)
+        self.seen += 1
+        self.latest = len(self.calls)
+        assert self.latest == self.seen < 8
+        return self.layer(x)
+Net()(torch.randn(3, 4))
+"""
+
+
+def chosen(**policy):
+    options = Options(
+        rules=Policy.parse(policy.get("select", ()), policy.get("ignore", ()), "warning", False).wanted_rules()
+    )
+    return {probe.name for probe in probes.wanted(options, "cuda")}
+
+
+def test_probes_feed_rules_that_exist_and_take_only_observations_from_them():
+    assert set().union(*(probe.feeds for probe in probes.every())) <= set(rules.names())
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in (ROOT / "torchdoctor/worker/probes").glob("*.py"))
+    imports = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and ".rules" in n.module]
+    taken = [getattr(importlib.import_module(node.module), alias.name) for node in imports for alias in node.names]
+    assert taken and all(issubclass(kind, Observation) for kind in taken)
+
+
+def test_a_probe_that_feeds_no_wanted_rule_is_skipped():
+    assert chosen(select=["dropout-in-eval"]) == {"dropout"}
+    assert chosen(select=["batch"]) == {"batches"}
+    assert chosen() - chosen(ignore=["numerics"]) == {"non_finite", "edge_inputs", "precision"}
+    assert chosen(select=["unused-suppression"]) == chosen() == {probe.name for probe in probes.every()}
+
+
+def test_each_probe_gets_a_model_that_no_other_has_changed(tmp_path):
+    write_files(tmp_path, {"model.py": COUNTING})
+    report = torchdoctor("check", "model.py", "--format", "json", cwd=tmp_path).json
+    assert [(target["status"], target["reason"]) for target in report["targets"]] == [("checked", None)]
+
+
+def test_a_skipped_probe_leaves_no_gap_and_no_unused_suppression(tmp_path):
+    source = (
+        (FIXTURES / "check/gradient-cut/faulty.py")
+        .read_text()
+        .replace("error: gradient-cut", "torchdoctor: ignore[gradient-cut]")
+    )
+    write_files(tmp_path, {"model.py": source})
+    result = torchdoctor("check", "model.py", "--ignore", "gradient,device,crash", "--format", "json", cwd=tmp_path)
+    assert (result.status, result.json["findings"], result.json["suppressed"]) == (0, [], 0)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("rule", sorted({path.parent.name for path in FIXTURES.glob("check/*/faulty*.py")}))
+def test_a_rule_that_is_selected_alone_finds_the_same(rule):
+    paths = sorted((FIXTURES / "check" / rule).glob("faulty*.py"))
+    paths = [path for path in paths if flags_of(path) == flags_of(paths[0])]
+    report = torchdoctor("check", *paths, *flags_of(paths[0]), "--select", rule, "--format", "json").json
+    for path in paths:
+        marked = [mark for mark in expected_in(path) if mark[2] == rule]
+        assert found_in(report, path.relative_to(ROOT).as_posix()) == marked
