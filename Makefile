@@ -18,10 +18,10 @@ demo: $(READY)  ## Diagnose the five scenarios
 		$(BIN)/torchdoctor check $$fault; test $$? -eq 1 || exit 1; \
 	done
 
-test: lint  ## Run everything that CI runs
+test: lint  ## Run the linters and the quick tests
 	$(BIN)/pytest -n 2 --dist loadgroup -q
 
-lengthy: $(READY)  ## Run the end-to-end tests that CI has no time for
+lengthy: $(READY)  ## Run the slower tests, which CI does next
 	$(BIN)/pytest -n 2 --dist loadgroup -q -m lengthy
 
 lint: $(READY)  ## Run ruff, mypy and the import contracts

@@ -37,7 +37,8 @@ optimizer = torch.optim.SGD([*trained.parameters()] or [torch.zeros(1, requires_
 given = Inputs.of(trained, get_inputs(), {{}}) if "get_inputs" in dir() else flags.inputs(trained, {inputs!r})
 for _ in DataLoader(range(6 * len(given.lead)), batch_size=len(given.lead)):
     optimizer.zero_grad()
-    random_projection(given.changed(lambda _, tensor: tensor.cuda() if tensor.dim() > 1 else tensor).call(trained)).backward()
+    batch = given.changed(lambda _, tensor: tensor.cuda() if tensor.dim() > 1 else tensor)
+    random_projection(batch.call(trained)).backward()
     optimizer.step()
 """
 

@@ -132,10 +132,6 @@ def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 
 
-def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 

@@ -34,11 +34,11 @@ def perturb(model: nn.Module) -> list[str]:
 
 
 def for_predicting(subject: Subject) -> None:
-    """In eval mode, and with real statistics in batch norm, without which many networks ignore their input."""
+    """In eval mode, after one batch: some layers initialise themselves from it, and batch norm gets real statistics,
+    without which many networks ignore their input."""
     perturb(subject.model)
-    if norms := [module for module in subject.model.modules() if isinstance(module, compat.BatchNorm)]:
-        for norm in norms:
-            norm.momentum = 1.0
-        subject.model.train()
-        subject.forward()
+    for module in subject.model.train().modules():
+        if isinstance(module, compat.BatchNorm):
+            module.momentum = 1.0
+    subject.forward()
     subject.model.eval()

@@ -17,7 +17,8 @@ TELLING = ("p", "dropout", "num_heads", "nhead", "kernel_size", "stride", "dilat
 
 def reached(name: str, tree: ast.AST, namespace: dict[str, Any]) -> set[str]:
     """The parameters of library code that it is given as, through the user's own classes and functions."""
-    return set(_reached(name, tree, namespace, MAX_DEPTH))
+    found = set(_reached(name, tree, namespace, MAX_DEPTH))
+    return {"num_layers"} if found == {"range"} else found  # a loop also runs over a width, to fill a table
 
 
 def _reached(name: str, tree: ast.AST, namespace: dict[str, Any], depth: int) -> Iterator[str]:
@@ -26,7 +27,7 @@ def _reached(name: str, tree: ast.AST, namespace: dict[str, Any], depth: int) ->
         if not (keys := [key for key, value in given if syntax.last_name(value) == name]):
             continue
         if syntax.dotted(call.func) == "range":
-            yield "num_layers"
+            yield "range"
         elif callable(callee := _looked_up(call.func, namespace)):
             names = dict(enumerate(signatures.signature_of(callee).parameters))
             for parameter in (str(names.get(key, key)) for key in keys):  # type: ignore[arg-type]

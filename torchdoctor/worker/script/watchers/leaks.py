@@ -19,7 +19,7 @@ from torch import nn
 
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.memory import Growth
-from torchdoctor.source import mentions, reading
+from torchdoctor.source import anchors, mentions
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses import growth
 from torchdoctor.worker.analyses.graphs import graph_of
@@ -180,7 +180,7 @@ def _growing_line(binding: Binding, tensors: list[torch.Tensor], files: list[str
 
     def likelihood(place: Span) -> tuple[bool, bool, int]:
         """The line that keeps the graph, and comes soonest after the tensor was made."""
-        is_harmless = bool(_LEAVES_THE_GRAPH.search(reading.lines(place.file)[place.line - 1]))
+        is_harmless = bool(_LEAVES_THE_GRAPH.search(anchors.code_of(place)))
         return is_harmless, place.line < made_at, abs(place.line - made_at)
 
     return min(lines, key=likelihood, default=None)
