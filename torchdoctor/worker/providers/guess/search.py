@@ -30,7 +30,7 @@ from torchdoctor.worker.tracing.tracer import release_tensors
 ATTEMPTS_PER_TEMPLATE = 60
 ATTEMPTS_WITHOUT_PROGRESS = 14
 FLAWED_SUCCESSES = 3
-FIXED_SIZES = 4
+FIXED_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -165,11 +165,15 @@ class Search:
     def _with_fixed_sizes(self) -> Guess | None:
         """A model that holds its own batch size or length: in an argument, an attribute or a global."""
         held = [value for module in self._model.modules() for value in _batch_sizes(module)]
-        for size in [size for size in dict.fromkeys([*held, *self._numbers, 1]) if size][:FIXED_SIZES]:
+        required = {(r.got, r.want) for failure in self.failures for r in failure.trial.requirements}
+        ours = {templates.BATCH, templates.STEPS}
+        clashing = [size for size in self._numbers if any({*pair} - ours == {size} for pair in required)]
+        for size in list(dict.fromkeys([*held, *clashing, 1]))[:FIXED_SIZES]:
             for first in templates.first_inputs(self._model, self._slots[0].name)[:3]:
-                for (lead,) in repairs.rebatched((first,), size), repairs.resized((first,), templates.STEPS, size):
-                    if (guess := self._descend(lead)) is not None:
-                        return guess
+                leads = repairs.rebatched((first,), size)
+                leads += repairs.resized((first,), templates.STEPS, size) if size in clashing else ()
+                if found := next(filter(None, map(self._descend, leads)), None):
+                    return found
         return None
 
     def _refine(self, guess: Guess) -> Guess:

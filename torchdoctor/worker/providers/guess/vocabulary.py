@@ -32,7 +32,7 @@ VOCABULARY = 100
 _COUNT = r"(n|num|nb|no|number_of)_?"
 _NUMBERS: list[tuple[str, Callable[[Scale], float]]] = [
     (r".*drop.*|dp(_.*)?|p|.*_(p|prob|probability)|.*smoothing", lambda _: 0.1),
-    (r".*(eps|epsilon)", lambda _: 1e-5),
+    (r".*((?<!st)eps|epsilon)", lambda _: 1e-5),
     (r".*log.*_min|min_log.*", lambda _: -5),
     (r".*_(min|low)|lr|.*_lr|learning_rate|.*(decay|std|init\w*_range)", lambda _: 0.01),
     (r".*(momentum|alpha|beta(\d|_\w+)?|gamma|lambda|lamb|lam|tau|temperature|temp|sigma|margin|threshold|slope|coef\w*)",
