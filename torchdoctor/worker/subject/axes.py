@@ -21,7 +21,7 @@ BATCH_WORD = re.compile(
 )
 
 
-def located(model: nn.Module, inputs: Inputs) -> Inputs:
+def located(model: nn.Module, inputs: Inputs, guessed: bool = False) -> Inputs:
     """With the batch axis that the first clue gives; else the second, for one of torch's own sequence-first layers."""
     lead = inputs.lead
     if lead is None or lead.is_nested or lead.dim() < 1 + lead.is_floating_point():
@@ -30,12 +30,16 @@ def located(model: nn.Module, inputs: Inputs) -> Inputs:
         layer.batch_first for layer in model.modules() if isinstance(layer, compat.RNNBase | nn.MultiheadAttention)
     ]
     sizes = lead.shape[: 2 if layouts and lead.dim() > 1 + lead.is_floating_point() else 1]
-    for clue in *inputs.clues, *_unpacked(model, inputs):
+    shown = []
+    for clue in *inputs.clues, *_unpacked(model, inputs), *(() if guessed else _states(model, inputs)):
         fitting = [axis for axis, size in enumerate(sizes) if size == clue.samples or sizes[-1 - axis] == clue.steps]
         is_plain = len(fitting) == 1 and (clue.samples or len(sizes) == 2)
         if (axis := fitting[0] if is_plain else clue.axis) is not None and axis < lead.dim():
-            # A name can say that a sequence-first layer has the wrong data, and never that all is well.
-            return replace(inputs, batch_axis=axis, batch_evidence=None if clue.is_name and axis else clue.words)
+            shown.append((axis, clue))
+    if shown:
+        # A name can say that a sequence-first layer has the wrong data, and never that all is well.
+        proofs = (clue.words for axis, clue in shown if axis == shown[0][0] and not (clue.is_name and axis))
+        return replace(inputs, batch_axis=shown[0][0], batch_evidence=next(proofs, None))
     is_bare = type(model).__module__.startswith("torch.") and not isinstance(model, nn.Sequential)
     return replace(inputs, batch_axis=int(is_bare and lead.dim() == 3 and not all(layouts)))
 
@@ -53,6 +57,15 @@ def _unpacked(model: nn.Module, inputs: Inputs) -> Iterator[Clue]:
                     )
         if name in syntax.bound_names(statement):
             break
+
+
+def _states(model: nn.Module, inputs: Inputs) -> Iterator[Clue]:
+    """A caller that passes a recurrent state has sized it for its samples."""
+    recurrent = (layer for layer in model.modules() if isinstance(layer, compat.RNNBase))
+    shapes = {(layer.num_layers * (1 + layer.bidirectional), layer.hidden_size) for layer in recurrent}
+    for name, tensor in inputs.tensors():
+        if tensor is not inputs.lead and tensor.dim() == 3 and not tensor.is_nested and tensor.shape[::2] in shapes:
+            yield Clue(f"the state `{name}` is for {tensor.shape[1]} samples", samples=tensor.shape[1])
 
 
 def batch_of(inputs: Inputs) -> int | None:

@@ -61,7 +61,7 @@ class Subject:
                 self.nans_given.append(NonFiniteInput(name, int(holes.sum()), tensor.numel(), made))
                 return torch.where(holes, torch.randn_like(tensor), tensor)
 
-        self.given = axes.located(self.model, inputs.changed(clean))
+        self.given = axes.located(self.model, inputs.changed(clean), self.recipe.guessed)
         self.inputs = self.sized(self.recipe)
 
     def sized(self, recipe: Recipe) -> Inputs:

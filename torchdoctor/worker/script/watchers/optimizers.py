@@ -151,13 +151,13 @@ class Optimizers(Watcher):
 
     def _adopt(self, leaves: dict[int, torch.Tensor], record: _Record | None, updater: Span | None) -> None:
         models = self.loop.models
+        homes = {id(p): (model, name) for model, name, p in models.named_parameters() if id(p) in leaves}
         for model in models.all():
             for held in holdings.holdings(model):  # the rules for what is unregistered have these
-                value = held.value
-                self._settled.update(
-                    map(id, value.parameters() if isinstance(value, nn.Module) else leaves_of([value]))
-                )
-        homes = {id(p): (model, name) for model, name, p in models.named_parameters() if id(p) in leaves}
+                if isinstance(held.value, nn.Module):
+                    self._settled.update(map(id, held.value.parameters()))
+                elif len(sources := leaves_of([held.value])) == 1:  # a parameter or its copy, and no kept loss
+                    self._settled.update({id(sources[0])} - homes.keys())
         for key, leaf in leaves.items():
             built_later = bool(record and facts(leaf).number > record.newest and self._holds_others(record))
             weights = (layers.weight(*homes[key]),) if key in homes else models.weights([leaf])
