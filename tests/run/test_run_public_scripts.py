@@ -52,7 +52,10 @@ def test_no_false_alarm(script, arguments, checkouts):
     path, before = checkouts / script, sorted(checkouts.rglob("*"))
     result = torchdoctor("run", path.name, "--steps", 12, "--format", "json", "--", *arguments.split(), cwd=path.parent)
     (target,) = result.json["targets"]
-    assert (target["status"], result.json["findings"]) == ("checked", []), (target["reason"], result.err[-2000:])
+    found = [(finding["severity"], finding["rule"]) for finding in result.json["findings"]]
+    # Only names say that this script puts its steps first.
+    expected = [("note", "sequence-first")] if "Transformer" in arguments else []
+    assert (target["status"], found) == ("checked", expected), (target["reason"], result.err[-2000:])
     assert not [note for note in target["notes"] if "could not" in note]
     assert target["run"]["counted_by"] == "update" and len(target["run"]["steps"]) >= 8
     assert sorted(checkouts.rglob("*")) == before

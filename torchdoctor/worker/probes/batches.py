@@ -98,7 +98,7 @@ class _Sequences(Observer):
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if getattr(module, "batch_first", True) is False and args and isinstance(args[0], torch.Tensor):
-            self.saw_a_lone_one |= args[0].dim() < 3 or args[0].shape[1] == 1
+            self.saw_a_lone_one |= args[0].dim() < 2 + args[0].is_floating_point() or args[0].shape[1] == 1
 
 
 def _has_links(model: nn.Module, inputs: Inputs, count: int) -> bool:
