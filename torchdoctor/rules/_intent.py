@@ -74,7 +74,8 @@ def of_uninitialised(seen: Uninitialised) -> str | None:
 def of_mixing(mixing: Mixing, evidence: Evidence) -> str | None:
     name, guessed = mixing.first.name if mixing.first else "", _recipe(evidence).guessed
     if not mixing.evidence and mixing.other_axis_is_batch:
-        return "it is right if axis 1 is the batch; mark yours with --input, as in `f32[B=8,20,64]`"
+        how = "" if evidence.first(RunSummary) else "; mark yours with --input, as in `f32[B=8,20,64]`"
+        return f"it is right if axis 1 is the batch{how}"
     if mixing.sequence_first:
         return None
     if mixing.has_links or mixing.gives_pairs:

@@ -66,8 +66,8 @@ def describe(error: BaseException, loop: Loop, sources: Sources) -> Observation:
     raised = failures.describe(error, during)
     with compat.functions_off():
         if calls:
-            made = (sources.of(tensor) for tensor in calls[-1].tensors())
-            operands = (replace(o, made=m.origin.describe()) if m else o for o, m in zip(raised.operands, made))  # noqa: B905
+            made = (source.origin if (source := sources.of(tensor)) else None for tensor in calls[-1].tensors())
+            operands = (replace(o, made=m.describe()) if m else o for o, m in zip(raised.operands, made))  # noqa: B905
             raised = _with_bad_index(replace(raised, operands=tuple(operands)), calls[-1])
     is_about_size = any(required.meaning for required in requirements_of(error))
     if loop.forward and raised.cause and is_about_size and _has_run(loop.forward, loop):

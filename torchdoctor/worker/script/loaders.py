@@ -4,7 +4,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from torchdoctor.records.progress import Remark
 from torchdoctor.source import places
@@ -21,6 +21,7 @@ _PASS = "_torchdoctor_pass"
 class _Pass:
     length: int | None
     batch_size: int | None
+    stacks: bool
     step: int
     backwards: int
     forwards: int
@@ -40,7 +41,8 @@ class Loaders:
         def start(real_iter: Any, loader: Any) -> Any:
             batches, loop = real_iter(loader), self._loop
             size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-            setattr(batches, _PASS, _Pass(_length(loader), size, loop.step, loop.backwards, self._forwards()))
+            stacks = loader.collate_fn is default_collate
+            setattr(batches, _PASS, _Pass(_length(loader), size, stacks, loop.step, loop.backwards, self._forwards()))
             return batches
 
         @patches.around(compat.LoaderIterator, "__next__")
@@ -61,6 +63,8 @@ class Loaders:
                 raise
             current.batches += 1
             self._latest = current
+            if current.stacks:
+                self._loop.tell("collated", batch)
             return batch
 
     @property

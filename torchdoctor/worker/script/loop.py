@@ -63,6 +63,9 @@ class Watcher(Observer):
     def skipped(self, update: Update, scale: float) -> None:
         """A GradScaler found an overflow, and left the weights alone."""
 
+    def collated(self, batch: Any) -> None:
+        """A DataLoader has stacked its samples along axis 0, as it does by default."""
+
     def batches_ended(self) -> None: ...
     def explains(self, error: BaseException) -> bool:
         """Whether it has sent the cause of the exception that ended the script."""

@@ -81,11 +81,13 @@ def repaired(guess: Guess, requirements: list[Requirement], refused: int | None)
 
 
 def _all_at_once(guess: Guess, requirements: list[Requirement]) -> Iterator[Guess]:
-    """A layer that fixes several sizes gets no further until every one is right."""
-    fixed = [requirement for requirement in requirements if requirement.kind == "size" and requirement.meaning]
-    if len({requirement.got for requirement in fixed}) > 1:
-        for requirement in fixed:
-            guess = resized(guess, requirement.got, requirement.want)
+    """A layer, or a broadcast, that fixes several sizes gets no further until every one is right."""
+    ours = {spec.shape[axis] for spec in specs_in(guess) for axis in _free_axes(spec)}
+    sizes = (requirement for requirement in requirements if requirement.kind == "size")
+    fixed = [size for size in sizes if size.meaning or (size.got in ours and size.want not in ours)]
+    if len({size.got for size in fixed}) > 1:
+        for size in fixed:
+            guess = resized(guess, size.got, size.want)
         yield guess
 
 

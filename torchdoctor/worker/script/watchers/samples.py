@@ -44,8 +44,8 @@ class Samples(Watcher):
 
     def clues(self, lead: Any) -> tuple[Clue, ...]:
         source = None if lead is None else self._sources.of(lead)
-        if source and source.gathered and source.gathered.site and source.shape == lead.shape and lead.is_contiguous():
-            return *self._sizes(), Clue(f"line {source.gathered.site.line} gathers samples along it", 0)
+        if source and source.gathered and source.shape == lead.shape and lead.is_contiguous():
+            return *self._sizes(), Clue(f"{source.gathered} gathers samples along it", 0)
         return tuple(self._sizes())
 
     def _sizes(self) -> Iterator[Clue]:

@@ -1,12 +1,13 @@
 """Where each tensor's values were made, seen through the copies, moves and batching on their way to a model."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.script.loop import Loop, Watcher
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.events import Op, Origin
 from torchdoctor.worker.tracing.storages import Facts, facts
 
@@ -15,9 +16,9 @@ _GATHERS = {"stack", "cat", "index", "index_select"}
 
 
 class Source(NamedTuple):
-    origin: Origin
+    origin: Origin | None
     shape: tuple[int, ...]
-    gathered: Origin | None  # the call that lined its samples up along axis 0
+    gathered: str | None  # what lined its samples up along axis 0
 
 
 class Sources(Watcher):
@@ -28,6 +29,12 @@ class Sources(Watcher):
     def of(self, tensor: torch.Tensor) -> Source | None:
         return self._sources.get(facts(tensor))
 
+    def collated(self, batch: Any) -> None:
+        for tensor in tensors_within(batch):
+            if not tensor.is_nested:
+                origin = earlier.origin if (earlier := self.of(tensor)) else None
+                self._sources[facts(tensor)] = Source(origin, tuple(tensor.shape), "a DataLoader")
+
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         name = op.info.name
         if (name not in _COPIES and name not in _GATHERS) or not op.origin or op.origin.in_forward:
@@ -36,7 +43,7 @@ class Sources(Watcher):
             return
         first, shape = op.inputs[0][1], tuple(outputs[0].shape)
         earlier = self.of(first)
-        gathered = op.origin if _gathers_samples(op) else None
+        gathered = f"line {op.origin.site.line}" if op.origin.site and _gathers_samples(op) else None
         if name in _COPIES and earlier and earlier.shape == shape and first.is_contiguous():
             gathered = earlier.gathered
         origin = earlier.origin if earlier else facts(first).origin
