@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+from types import SimpleNamespace
 
 import pytest
 from command import FIXTURES, ROOT, torchdoctor, write_files
@@ -10,8 +11,10 @@ from expectations import expected_in, flags_of, found_in
 from torchdoctor import rules
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import Observation
-from torchdoctor.records.job import Options
-from torchdoctor.worker import probes
+from torchdoctor.records.job import Options, Recipe
+from torchdoctor.records.progress import Remark
+from torchdoctor.worker import channel, probes
+from torchdoctor.worker.weightless.kernel import weightless
 
 COUNTING = """
 import torch
@@ -57,6 +60,18 @@ def test_each_probe_gets_a_model_that_no_other_has_changed(tmp_path):
     write_files(tmp_path, {"model.py": COUNTING})
     report = torchdoctor("check", "model.py", "--format", "json", cwd=tmp_path).json
     assert [(target["status"], target["reason"]) for target in report["targets"]] == [("checked", None)]
+
+
+def test_a_probe_that_runs_out_of_room_leaves_a_gap_and_no_verdict(monkeypatch):
+    def experiment(_):
+        yield Remark("with values")
+        monkeypatch.setattr(weightless, "blanks_made", weightless.blanks_made + 1)
+        yield Remark("without")
+
+    monkeypatch.setattr(channel, "stage", lambda _: None)
+    subject = SimpleNamespace(recipe=Recipe(fits=True), reset=lambda: None)
+    first, gap = probes.run(subject, [probes.Probe(experiment, {probes.Need.VALUES}, 1, set())])
+    assert (first, gap.code) == (Remark("with values"), "no-values")
 
 
 def test_a_skipped_probe_leaves_no_gap_and_no_unused_suppression(tmp_path):

@@ -33,6 +33,8 @@ def of_cut(cut: GraphCut, evidence: Evidence) -> str | None:
         return None
     if not cut.feeds_learners and (cut.has_twin or cut.is_compared):
         return "the result serves as a target for a part that learns"
+    if mentions.is_behind_a_switch(cut.operation.at):
+        return "a flag turns it on"
     return _held_fixed(cut.are_loaded or "weights" in _recipe(evidence).stand_ins, cut.in_eval_mode)
 
 

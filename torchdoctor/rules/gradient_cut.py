@@ -4,7 +4,8 @@
 Nothing fails and the loss still falls a little, because the later layers learn. Everything before the cut keeps its
 random weights. The graph is cut by `.data`, `detach()`, `no_grad`, NumPy, `.item()`, a re-wrap such as
 `torch.tensor(x)`, and operations with no gradient such as `round` and `argmax`. A `detach` or `no_grad` is a note
-when the part behind it has loaded weights, is held in eval mode, or only serves as a target, as a teacher does.
+when a flag turns it on, or when the part behind it has loaded weights, is held in eval mode, or only serves as a
+target, as a teacher does.
 
 ## Example
     logits = self.head(features.data)

@@ -3,6 +3,7 @@
 import enum
 import functools
 import importlib
+import math
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import ACCELERATORS, HOST, machine
 from torchdoctor.worker.subject.subject import Subject
+from torchdoctor.worker.weightless.kernel import weightless
 
 Experiment = Callable[[Subject], Iterable[Observation]]
 
@@ -94,7 +96,11 @@ def run(subject: Subject, chosen: Iterable[Probe]) -> Iterator[Observation]:
         channel.stage(f"running the `{probe.name}` probe")
         with channel.tolerating() as failed:
             subject.reset()
-            yield from probe.experiment(subject)
+            blanks = weightless.blanks_made if Need.VALUES in probe.needs else math.inf
+            # If it runs out of room, it goes on to compare blanks: neither what it says nor its silence then counts.
+            yield from (seen for seen in probe.experiment(subject) if weightless.blanks_made <= blanks)
+            if weightless.blanks_made > blanks:
+                without_values.append(probe.name)
         for error in failed:
             if isinstance(error, Stop):
                 return

@@ -38,12 +38,13 @@ def batches(subject: Subject) -> Iterator[Observation]:
     preparation.for_predicting(subject)
     model, evidence = _forgetful(subject.model), subject.inputs.batch_evidence
     axis = subject.inputs.batch_axis if evidence else 0
-    for inputs in _distinctly_sized(subject.batch(replace(subject.inputs, batch_axis=axis))):
+    for inputs in _distinctly_sized(replace(subject.inputs, batch_axis=axis)):
         with tracer.watching(_Sequences()) as sequences:
             if not (trial := attempt(model, inputs, thrift=False)).error:
                 break
     if trial.error:
         raise trial.error
+    trial.inputs = inputs  # its own copy may be large
     count, base = inputs.lead.shape[axis], independence.comparable(trial.outputs)
     if count < 2 or "NaN" in map(worst_in, base):
         yield NoSpread("no-batch" if count < 2 else "not-finite")
