@@ -15,7 +15,7 @@ from torchdoctor.records.loop import Resampled, RunSummary, Unoptimised, WrongMo
 from torchdoctor.records.mode import DropoutInEval
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.progress import Resolved
-from torchdoctor.source import mentions, syntax
+from torchdoctor.source import mentions, switches, syntax
 
 RESHAPES = {"view", "reshape", "view_as", "reshape_as", "unflatten"}
 _STATISTICS = {"mean", "sum", "std", "var", "norm", "max"}
@@ -33,8 +33,8 @@ def of_cut(cut: GraphCut, evidence: Evidence) -> str | None:
         return None
     if not cut.feeds_learners and (cut.has_twin or cut.is_compared):
         return "the result serves as a target for a part that learns"
-    if mentions.is_behind_a_switch(cut.operation.at):
-        return "a flag turns it on"
+    if switches.is_switched(cut.operation.at):
+        return "a flag is there to turn it on"
     return _held_fixed(cut.are_loaded or "weights" in _recipe(evidence).stand_ins, cut.in_eval_mode)
 
 

@@ -145,6 +145,11 @@ def _looks_up_by_name(call: ast.Call) -> bool:
     return syntax.last_name(call.func) == "getattr" and bool(call.args) and syntax.dotted(call.args[0]) == "self"
 
 
+def statements_around(place: Span) -> list[ast.stmt]:
+    """The outermost first."""
+    return [node for _, node in _nodes(place.file) if isinstance(node, ast.stmt) and _spans(node, place.line)]
+
+
 def _spans(node: ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 
@@ -157,26 +162,6 @@ def may_be_used_in_a_branch(place: Span) -> bool:
     functions = [node for node in nodes if isinstance(node, syntax.FUNCTIONS) and _spans(node, place.line)]
     branches = (n for f in functions[-1:] for n in ast.walk(f) if isinstance(n, ast.If | ast.IfExp))
     return any((branch.end_lineno or 0) >= place.line for branch in branches)
-
-
-def is_behind_a_switch(place: Span) -> bool:
-    """Whether a plain flag decides if this line runs, or which `with` it runs in."""
-    around = [node for _, node in _nodes(place.file) if isinstance(node, ast.stmt) and _spans(node, place.line)]
-    function = next((node for node in around[::-1] if isinstance(node, syntax.FUNCTIONS)), None)
-    if function is None:
-        return False
-    inside = around[around.index(function) + 1 :]
-    contexts = [item.context_expr for node in inside if isinstance(node, ast.With) for item in node.items]
-    named = {syntax.root_name(context) for context in contexts}
-    assignments = (node for node in ast.walk(function) if isinstance(node, ast.Assign))
-    contexts += [node.value for node in assignments if named & syntax.bound_names(node)]
-    tests = [node.test for node in (*inside, *contexts) if isinstance(node, ast.If | ast.IfExp)]
-    calls = (call for call in contexts if isinstance(call, ast.Call))
-    tests += [flag for call in calls if syntax.last_name(call.func) == "set_grad_enabled" for flag in call.args]
-    choices = (node for statement in inside[-1:] for node in ast.walk(statement) if isinstance(node, ast.IfExp))
-    tests += [choice.test for choice in choices if choice.col_offset < (place.column or 0)]
-    flags = (syntax.last_name(test.operand if isinstance(test, ast.UnaryOp) else test) for test in tests)
-    return any(flag and flag not in ("training", "requires_grad", "is_cuda") for flag in flags)  # those are torch's
 
 
 def node_at(place: Span) -> ast.AST | None:
