@@ -9,6 +9,7 @@ from expectations import expected_in, flags_of, found_in
 from torchdoctor import rules
 
 FILES = sorted([*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py")])
+CASES = [pytest.param(path, marks=pytest.mark.lengthy if path.parent.name == "sound" else ()) for path in FILES]
 pytestmark = pytest.mark.xdist_group("check-rules")
 
 
@@ -23,7 +24,7 @@ def selected(request):
     return tuple(item.callspec.params["path"] for item in request.session.items if item.originalname == "test_fixture")
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_fixture(path, selected):
     report, file = report_with(flags_of(path), selected), path.relative_to(ROOT).as_posix()
     targets = [target for target in report["targets"] if target["file"] == file]

@@ -26,8 +26,7 @@ def _tests(cut: Span) -> Iterator[ast.expr]:
         elif isinstance(node, ast.With) and functions:
             yield from _choosing(node, functions[-1])
         elif isinstance(node, ast.Assign) and isinstance(choice := node.value, ast.IfExp):
-            if _only_detaches(choice.body) or _only_detaches(choice.orelse):
-                yield choice.test
+            yield from (choice.test for arm in (choice.body, choice.orelse) if _only_detaches(arm))
 
 
 def _only_detaches(node: ast.AST) -> bool:
