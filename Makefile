@@ -46,7 +46,8 @@ $(READY): pyproject.toml
 $(LIBRARIES)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LIBRARIES)
 	$(LIBRARIES)/bin/pip install --quiet --editable ".[dev]" \
-		torch==2.14.1 torchvision==0.29.1 accelerate einops lightning timm transformers
+		torch==2.14.1 torchvision==0.29.1 accelerate datasets einops lightning opencv-python-headless timm transformers
+	$(LIBRARIES)/bin/pip install --quiet --no-deps torchaudio
 	touch $@
 
 include $(wildcard make/*.mk)

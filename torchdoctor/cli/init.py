@@ -8,18 +8,22 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from torchdoctor import config
+from torchdoctor import config, diagnosis
 from torchdoctor.cli import options, terminal
 from torchdoctor.config import pyproject
 from torchdoctor.records.common import UsageError
-from torchdoctor.records.job import Options
+from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.reporters import reasons
 from torchdoctor.reporters.console import console_for, print_hanging, text
-from torchdoctor.source import repository
+from torchdoctor.source import entry_points, repository, scripts
+from torchdoctor.source.call_sites import Project
 from torchdoctor.source.paths import shown
 from torchdoctor.source.targets import expand
+from torchdoctor.supervisor import running
 from torchdoctor.supervisor.pool import Pool
 from torchdoctor.supervisor.tracing import Outcome, Workers
+
+MOST_SCRIPTS = 3
 
 
 def init(
@@ -62,13 +66,42 @@ def init(
     if path.exists():
         _say(console, f"{shown(str(path))} exists already: left as it is")
     elif workflow or (workflow is None and _asks(f"Write {shown(str(path))}, to check each pull request?")):
-        _create(path, scaffold.workflow(file.parent))
+        _create(path, scaffold.workflow(file.parent, _green_scripts(file.parent, settings, timeout, console)))
         _say(console, f"wrote {shown(str(path))}", "bold green")
         if not scaffold.source():
             _say(console, "set the repository variable TORCHDOCTOR_SOURCE to git+URL of torchdoctor, which it installs")
     elif workflow is None:
         _say(console, "`torchdoctor init --workflow` writes a workflow for GitHub Actions")
     _say(console, "next: `torchdoctor check`; with --update-baseline it accepts today's findings and memory")
+
+
+def _green_scripts(project: Path, settings: config.Settings, timeout: float | None, console: Console) -> list[str]:
+    """Those that pass with no arguments, on stand-ins for whatever is missing here."""
+    found = entry_points.training_scripts(Project(str(project / pyproject.NAME)))[:MOST_SCRIPTS]
+    jobs = []
+    for target in (Target(file) for file in found if Path(file).is_relative_to(project)):
+        named = scripts.accelerators(target, ())
+        chosen = Options(
+            named[:1] or ("cuda",), simulate=True, steps=running.STEPS_ON_STAND_INS, timeout=timeout or settings.timeout
+        )
+        jobs.append(
+            Job("run", target, chosen, chosen.devices[0], script=Script((), named, folder=str(project), stand_in=True))
+        )
+    with terminal.Destinations("text", ()).progress(settings) as show:
+        gathered = running.gather_each(jobs, progress=show) if jobs else []
+    green = []
+    for evidence in gathered:
+        report = diagnosis.diagnose("run", [evidence], settings.policy())
+        (seen,), name = report.targets, shown(evidence.target.file)
+        if report.exit_status or not (seen.run and seen.run.steps):
+            why = reasons.joined(seen.reasons) or ("it has findings" if report.exit_status else "it trains nothing")
+            print_hanging(console, text(f"  {name}  "), text((f"left out of the workflow: {why}", "yellow")))
+        else:
+            print_hanging(
+                console, text(f"  {name}  "), text(("trains" + ", on stand-ins" * bool(seen.stand_ins), "green"))
+            )
+            green.append(evidence.target.file)
+    return green
 
 
 def _say(console: Console, words: str, style: str = "") -> None:

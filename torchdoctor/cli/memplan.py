@@ -41,6 +41,7 @@ def memplan(
     run: Annotated[
         str | None, Option(metavar="SCRIPT", help="Trace this script's own loop. Its arguments follow `--`.")
     ] = None,
+    stand_in: options.StandIn = None,
     init: options.Init = None,
     inputs: options.Input = None,
     gpu: options.Gpu = None,
@@ -100,7 +101,7 @@ def memplan(
                         "--init and --input do not go with --run: the script makes its own model and inputs"
                     )
                 target, arguments = scripts.locate([run, *(targets or ())])
-                script = Script(arguments, scripts.accelerators(target, arguments))
+                script = Script(arguments, scripts.accelerators(target, arguments), stand_in=settings.accepts(stand_in))
                 report = planner.plan_script(target, script, chosen, scenario, show, policy.allow_unchecked)
             else:
                 chosen = replace(chosen, presets=settings.presets())

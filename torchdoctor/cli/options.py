@@ -14,7 +14,7 @@ from torchdoctor.records.job import DEVICES
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import parse_size
 
-__all__ = ["check_spelling", "words"]
+__all__ = ["MAX_STEPS", "check_spelling", "words"]
 
 
 Init = Annotated[str | None, Option(metavar="ARGS", help='Constructor arguments: "d_model=64, heads=4".')]
@@ -75,6 +75,13 @@ FailOn = Annotated[
 ]
 AllowUnchecked = Annotated[
     bool | None, Option(help="A partial or unchecked target does not change the exit status.", show_default=False)
+]
+StandIn = Annotated[
+    bool | None,
+    Option(
+        help="Accept made-up data for what is missing, as in CI; or stop there. With neither, the run is partial.",
+        show_default=False,
+    ),
 ]
 Baseline = Annotated[
     str | None, Option(metavar="PATH", help="What was accepted earlier: torchdoctor-baseline.json, if there is one.")

@@ -28,12 +28,16 @@ def run(
     ] = None,
     device: options.Device = None,
     simulate: options.Simulate = False,
-    steps: options.Steps = STEPS,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, max=options.MAX_STEPS, metavar="N", help="At most this many: 100, or 20 on stand-ins."),
+    ] = None,
     timeout: options.Timeout = None,
     gpu: options.Gpu = None,
     gpu_memory: options.GpuMemory = None,
     allow_writes: Annotated[bool, typer.Option("--allow-writes", help="Let the script change files.")] = False,
     allow_network: Annotated[bool, typer.Option("--allow-network", help="Let the script open connections.")] = False,
+    stand_in: options.StandIn = None,
     ranks: Annotated[
         int | None,
         typer.Option("--nproc-per-node", min=1, max=64, metavar="N", help="Start N ranks, as torchrun does."),
@@ -70,13 +74,14 @@ def run(
         devices=options.devices(device) if device is not None else named[:1] or ("cuda",),
         devices_chosen=device is not None,
         simulate=simulate,
-        steps=steps,
+        steps=steps or STEPS,
+        steps_chosen=steps is not None,
         timeout=timeout or settings.timeout,
         budget=card.memory if card else None,
         card=card,
         rules=policy.wanted_rules(),
     )
-    script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks))
+    script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks), stand_in=settings.accepts(stand_in))
     with interrupts.deferred():
         evidence = _gather(target, script, chosen, destinations.progress(settings), quiet, verbose)
         report = diagnosis.diagnose("run", [evidence], policy)

@@ -175,6 +175,7 @@ _SETTINGS: Readers = {
     "ignore": _names,
     "fail-on": _severity,
     "allow-unchecked": lambda value: _expect(value, bool, "true or false"),
+    "stand-in": lambda value: _expect(value, bool, "true or false"),
     "baseline": _string,
     "max-growth": _checked(str, values.share),
 }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata, resources
@@ -80,7 +81,7 @@ def append(file: Path, settings: str) -> None:
         raise UsageError(f"cannot write {shown(str(file))}: {error.strerror}") from None
 
 
-def workflow(project: Path) -> str:
+def workflow(project: Path, scripts: Sequence[str] = ()) -> str:
     if (project / "requirements.txt").exists():
         install = "pip install -r requirements.txt"
     elif (project / "setup.py").exists() or _is_a_package(project / pyproject.NAME):
@@ -89,13 +90,23 @@ def workflow(project: Path) -> str:
         install = "pip install torch  # and whatever else your models import"
     folder = repository.path_from(repository.root(), str(project))
     blanks = {
-        "FOLDER": json.dumps(folder.replace("${{", "${{ '${{' }}")),
+        "FOLDER": _literally(folder),
         "PYTHON": f'"{sys.version_info.major}.{sys.version_info.minor}"',
         "INSTALL": install,
+        "RUNS": "".join(_run_step(repository.path_from(project, script)) for script in scripts),
         "SOURCE": json.dumps(origin) if (origin := source()) else "${{ vars.TORCHDOCTOR_SOURCE }}",
     }
     template = resources.files(__package__).joinpath("workflow.yml").read_text(encoding="utf-8")
     return re.sub(r"<(\w+)>", lambda blank: blanks[blank[1]], template)
+
+
+def _run_step(script: str) -> str:
+    command = f"torchdoctor run --stand-in --format github {shlex.quote('./' * script.startswith('-') + script)}"
+    return f"\n      - name: Train for a few steps, on stand-in data\n        run: {_literally(command)}"
+
+
+def _literally(text: str) -> str:
+    return json.dumps(text.replace("${{", "${{ '${{' }}"))
 
 
 def _is_a_package(file: Path) -> bool:

@@ -39,6 +39,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     fail_on: str = "warning"
     allow_unchecked: bool = False
+    stand_in: bool | None = None
     baseline: str | None = None
     max_growth: str | None = None
     root: Path = field(default_factory=Path.cwd)
@@ -46,6 +47,9 @@ class Settings:
     def budget(self, gpu: str | None, gpu_memory: str | None) -> tuple[str | None, str | None]:
         """Either flag replaces both settings."""
         return (gpu, gpu_memory) if gpu or gpu_memory else (self.gpu, self.gpu_memory)
+
+    def accepts(self, stand_in: bool | None) -> bool | None:
+        return self.stand_in if stand_in is None else stand_in
 
     def policy(
         self,

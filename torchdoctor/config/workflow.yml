@@ -25,7 +25,7 @@ jobs:
           TORCHDOCTOR_SOURCE: <SOURCE>
         run: pip install "${TORCHDOCTOR_SOURCE:?set this repository variable to the git URL of torchdoctor}"
       - name: Check the models
-        run: torchdoctor check --format github --report "html=$RUNNER_TEMP/torchdoctor.html"
+        run: torchdoctor check --format github --report "html=$RUNNER_TEMP/torchdoctor.html"<RUNS>
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -20,7 +20,9 @@ def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
     on_device = {device: evidence.on(device) for device in evidence.options.devices}
     for rule in [rules.named(only)] if only else rules.every():
         causes: dict[Span, list[tuple[str, Fault]]] = defaultdict(list)
+        sound = evidence.without(rule.rests_on) if rule.rests_on else evidence
         for device, seen in on_device.items():
+            seen = seen if sound is evidence else sound.on(device)
             for fault in map(_with_intent, rule.check(seen)):
                 causes[reading.completed(fault.at or target.at or Span(target.file, 1))].append((device, fault))
         for at, observed in causes.items():

@@ -13,6 +13,7 @@ from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.fault import Severity
 from torchdoctor.records.progress import Remark
 from torchdoctor.records.report import Finding, Hidden, Report, TargetReport
+from torchdoctor.records.stand_ins import made_up
 from torchdoctor.supervisor import interrupts
 
 
@@ -72,7 +73,7 @@ def conclude(command: str, cases: Sequence[Case], policy: Policy) -> Report:
 def _footprint(target: TargetReport) -> Footprint | None:
     given = tuple(value for given in target.given for value in given.values if given.what == "input")
     if target.run:  # as watched, since a script is traced only when there is a budget
-        return Footprint(target.run.peak, (), given) if target.run.peak else None
+        return Footprint(target.run.peak, (), given) if target.run.peak and not made_up(target.stand_ins) else None
     if not (memory := target.memory):
         return None
     return Footprint(memory.tensors, tuple((share.path, share.size) for share in memory.tensor_modules), given)

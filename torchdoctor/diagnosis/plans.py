@@ -30,20 +30,21 @@ def judge(planned: PlanReport, options: Options, policy: Policy) -> PlanReport:
 
 def _case(plan: Plan, options: Options) -> judging.Case:
     file = plan.file or os.path.abspath(plan.target)  # an expression has no file, and CI formats want a place
-    memory = plan.memory
-    status: Status = "not_checked" if memory is None else "partial" if plan.reason else "checked"
+    memory, reasons = plan.memory, tuple(filter(None, (plan.reason, plan.unaccepted)))
+    status: Status = "not_checked" if memory is None else "partial" if reasons else "checked"
     verdict = Verdict(plan.device, plan.device != "cpu", "passed" if status == "checked" else "incomplete", ())
     target = TargetReport(
         plan.target,
         file,
         status,
-        (plan.reason,) if plan.reason else (),
+        reasons,
         plan.given,
         parameters=Parameters(plan.parameters or 0, plan.parameter_bytes or 0) if memory else None,
         peak_bytes=memory.allocated if memory else None,
         verdicts=(replace(verdict, outcome="failed", rules=("over-budget",)) if plan.fits is False else verdict,),
         at=plan.at,
         memory=memory,
+        stand_ins=plan.stand_ins,
     )
     evidence = Evidence(Target(file, plan.target, at=plan.at), replace(options, devices=(plan.device,)), ())
     # Each scenario has a peak of its own.

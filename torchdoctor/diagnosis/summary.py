@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torchdoctor import rules
 from torchdoctor.planning import judgement
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.crash import Died, Raised
@@ -14,6 +15,7 @@ from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Given, OnDevice, Remark, Resolved
 from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
+from torchdoctor.records.stand_ins import StandIn, latest, made_up
 from torchdoctor.records.structure import ModuleTree
 
 
@@ -35,7 +37,8 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         verdicts=tuple(_verdicts(evidence, findings)),
         spread=evidence.first(Spread) or evidence.first(NoSpread),
         run=evidence.first(RunSummary),
-        remarks=tuple(dict.fromkeys(evidence.of(Remark))),
+        remarks=tuple(dict.fromkeys((*evidence.of(Remark), *_unjudged(evidence)))),
+        stand_ins=latest(evidence.of(StandIn)),
         at=evidence.target.at,
         tree=evidence.first(ModuleTree),
     )
@@ -45,6 +48,13 @@ def attributed(givens: tuple[Given, ...], options: Options) -> tuple[Given, ...]
     """A worker takes a preset for a flag."""
     flagged = {"init": options.init is not None, "input": bool(options.inputs), "variables": True}
     return tuple(replace(g, source="settings") if g.source == "flag" and not flagged[g.what] else g for g in givens)
+
+
+def _unjudged(evidence: Evidence) -> Iterator[Remark]:
+    if level := made_up(evidence.of(StandIn)):
+        what = ("values", "values or sizes", "values, sizes or axes")[level - 1]
+        names = (rule.name for rule in rules.every() if rule.rests_on and rule.rests_on <= level)
+        yield Remark(f"made-up {what} prove nothing, so these were not judged: {', '.join(names)}")
 
 
 def _reasons(evidence: Evidence) -> Iterator[Reason]:

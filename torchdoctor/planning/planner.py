@@ -5,19 +5,24 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torchdoctor.planning import batches, cards, judgement, remedies, subjects
+from torchdoctor.planning import batches, cards, judgement, remedies, replay, subjects
 from torchdoctor.records.allocations import AllocationLog, Assumption, Traced
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.plan import Plan, PlanReport
-from torchdoctor.records.reasons import Reason
+from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.scenario import AS_WRITTEN, SCRIPT_STEPS, Card, Scenario
+from torchdoctor.records.stand_ins import LARGER, Chosen, MadeUp, at_full_size, changed, made_up
 from torchdoctor.source import reading
 from torchdoctor.source.targets import expand
+from torchdoctor.supervisor import stand_ins
 from torchdoctor.supervisor.checking import Progress
 from torchdoctor.supervisor.pool import Pool
 from torchdoctor.supervisor.tracing import Outcome, Workers
+
+NEGLIGIBLE = 0.02  # of the peak
+_FOLLOWS_A_GUESS = "the peak follows sizes that were guessed for the missing data, so there is no verdict"
 
 
 def plan(
@@ -67,20 +72,41 @@ def with_trace(evidence: Evidence, script: Script, progress: Progress) -> Eviden
         return evidence
     card = card or cards.of_size(options.budget, devices[0])
     traced_as = replace(options, steps=min(options.steps, SCRIPT_STEPS), card=card)
-    guarded = replace(script, allow_writes=False)
+    chosen = evidence.first(Chosen)
+    guarded = replace(script, allow_writes=False, choices=at_full_size(chosen.choices) if chosen else None)
     with Pool() as pool:
-        job = Job("trace-script", evidence.target, traced_as, devices[0], script=guarded)
-        (outcome,) = Workers(pool, progress).trace(job, [AS_WRITTEN])
-    if outcome.traced is None:
-        return evidence
-    observed = (*evidence.observed, Observed(devices[0], outcome.traced))
-    return replace(evidence, options=replace(options, card=card), observed=observed)
+        job, workers = (
+            Job("trace-script", evidence.target, traced_as, devices[0], script=guarded),
+            Workers(pool, progress),
+        )
+        (outcome,) = workers.trace(job, [AS_WRITTEN])
+        seen: Traced | Gap | None = outcome.traced
+        if _follows_a_guess(outcome, workers):
+            seen = Gap("no-plan", detail=_FOLLOWS_A_GUESS)
+        elif chosen and not seen:  # its own steps were on smaller batches
+            seen = Gap("probe-failed", detail="the sizing of a step", cause=outcome.reason)
+    added = (Observed(devices[0], seen),) if seen else ()
+    observed = {"observed": evidence.observed + added, "on_own_data": evidence.on_own_data + added}
+    return replace(evidence, options=replace(options, card=card), **observed) if added else evidence  # type: ignore[arg-type]
+
+
+def _follows_a_guess(outcome: Outcome, workers: Workers) -> bool:
+    """Most scripts resize or pad what they read. Then twice the guessed sizes give the same peak."""
+    if outcome.traced is None or made_up(outcome.stand_ins) < MadeUp.SIZES:
+        return False
+    job = outcome.job
+    script = replace(job.script, choices=changed(job.script.choices or (), ((LARGER, True),)))
+    (larger,) = workers.trace(replace(job, script=script), [job.scenario], again=True)
+    if larger.traced is None or larger.traced.stopped:
+        return True
+    peak, other = (replay.replay(traced.log, "cpu").peak_allocated for traced in (outcome.traced, larger.traced))
+    return abs(other - peak) > NEGLIGIBLE * peak
 
 
 def exit_status(plans: Sequence[Plan], allow_unchecked: bool) -> int:
     if any(plan.fits is False for plan in plans):
         return 1
-    undecided = any(plan.memory is None or (plan.budget and plan.fits is None) for plan in plans)
+    undecided = any(plan.memory is None or plan.unaccepted or (plan.budget and plan.fits is None) for plan in plans)
     return 2 if not plans or (undecided and not allow_unchecked) else 0
 
 
@@ -89,9 +115,19 @@ def _plan(found: Outcome, scenario: Scenario, workers: Workers) -> Plan:
     name, file = target.name or os.path.basename(target.file), None if target.is_config else target.file
     plan = Plan(name, file, job.device, target.at, scenario, card, given=tuple(found.given))
     outcome = found if found.reason else workers.trace(job, [scenario])[0]
+    if outcome.missed:
+        outcome = workers.trace_on_stand_ins(outcome, outcome.missed)
+        job, unaccepted = replace(job, script=outcome.job.script), stand_ins.unaccepted(outcome.stand_ins, job.script)
+        plan = replace(plan, unaccepted=next(iter(unaccepted), None))
+    plan = replace(plan, stand_ins=outcome.stand_ins)
     if outcome.traced is None:
         return replace(plan, reason=outcome.reason or Reason("unfinished", detail="the trace"))
     plan = judgement.of(plan, outcome.traced)
+    if job.task == "trace-script" and _follows_a_guess(outcome, workers):
+        assumptions = (Assumption(_FOLLOWS_A_GUESS, "low"), *plan.assumptions)
+        return replace(
+            plan, fits=None, short_by=None, runs_out=None, cards=(), assumptions=assumptions, confidence="low"
+        )
     if card is None or plan.fits is None:
         return plan
     return _explored(plan, outcome.traced, card, job, workers)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Options, Target
+from torchdoctor.records.stand_ins import MadeUp, StandIn, made_up
 
 Kind = TypeVar("Kind", bound=Observation)
 
@@ -24,6 +25,7 @@ class Evidence:
     target: Target
     options: Options
     observed: tuple[Observed, ...]
+    on_own_data: tuple[Observed, ...] = ()  # of a script that trained before it first needed a stand-in
 
     @property
     def name(self) -> str:
@@ -34,6 +36,11 @@ class Evidence:
 
     def first(self, kind: type[Kind]) -> Kind | None:
         return next(self.of(kind), None)
+
+    def without(self, level: MadeUp) -> "Evidence":
+        """What was seen with less than this made up."""
+        is_sound = made_up(self.of(StandIn)) < level
+        return self if is_sound else Evidence(self.target, self.options, self.on_own_data)
 
     def on(self, device: str) -> "Evidence":
         """What holds on one device."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.lessons import Lesson
 from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
+from torchdoctor.records.stand_ins import Choices
 
 DEVICES = ("cpu", "cuda", "mps")
 
@@ -37,6 +39,7 @@ class Options:
     presets: tuple[Preset, ...] = ()
     jobs: int | None = None  # workers at once
     rules: frozenset[str] | None = None  # those that are wanted; None for all
+    steps_chosen: bool = False
 
     def of(self, model: "Target") -> "Options":
         """With that model's preset, where no flag overrides it."""
@@ -61,7 +64,7 @@ class Target:
 
 
 # `passthrough()`, an input of None, `pretrained=False`, and a number whose meaning is unknown.
-StandIn = Literal["module", "none", "weights", "number"]
+Placeholder = Literal["module", "none", "weights", "number"]
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Recipe:
     sides: tuple[int, ...] | None = None  # of images, for the probes, where the arithmetic would take minutes
     guessed: bool = False
     init_guessed: bool = False
-    stand_ins: frozenset[StandIn] = frozenset()
+    placeholders: frozenset[Placeholder] = frozenset()
     heavy: bool = False  # a step takes long enough to be worth running without values, where they add nothing
     accelerators: tuple[str, ...] = ()  # those that the code names
 
@@ -91,9 +94,14 @@ class Script:
     allow_network: bool = False
     ranks: int | None = None
     cut_loaders: bool = True
+    folder: str | None = None  # to work in, where the user has not started it themselves
+    stand_in: bool | None = None  # accepted, refused, or neither
+    choices: Choices | None = None  # the form of the stand-ins; with None, a read that fails is left to fail
 
 
-Task = Literal["run", "capture", "survey", "examine", "train", "size", "resolve", "trace", "trace-script", "hardware"]
+Task = Literal[
+    "run", "capture", "attempt", "survey", "examine", "train", "size", "resolve", "trace", "trace-script", "hardware"
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -105,4 +113,6 @@ class Job:
     recipe: Recipe = Recipe()
     script: Script = Script()
     scenario: Scenario = AS_WRITTEN
+    lessons: tuple[Lesson, ...] | None = None  # None until the project's scripts have been asked
+    wanted: tuple[Target, ...] = ()  # the models that an attempt is to learn of. It then ends before it trains
     libraries: tuple[str, ...] = ()  # import statements worth running once, before the worker forks

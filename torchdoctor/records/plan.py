@@ -8,6 +8,7 @@ from torchdoctor.records.progress import Given
 from torchdoctor.records.reasons import Reason
 from torchdoctor.records.report import Detail, Report
 from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
+from torchdoctor.records.stand_ins import StandIn
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ class Plan:
     host: Host | None = None
     assumptions: tuple[Assumption, ...] = ()
     confidence: Confidence = "high"
+    stand_ins: tuple[StandIn, ...] = ()
+    unaccepted: Reason | None = None  # the script would not run as it is
 
 
 _UNJUDGED = Report("memplan", (), (), 0)

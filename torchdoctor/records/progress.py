@@ -18,7 +18,7 @@ class Withdrawn(Observation):
     """What a folder's survey took for a model is none, or is one that another of its files answers for."""
 
 
-Source = Literal["flag", "settings", "file", "defaults", "guess"]
+Source = Literal["flag", "settings", "file", "script", "defaults", "guess"]
 
 
 @dataclass(frozen=True)

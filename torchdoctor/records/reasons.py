@@ -12,7 +12,8 @@ Code = Literal[
     "not-a-model", "flag-does-not-fit", "not-built", "forward-failed", "forward-is-a-stub", "no-guess-ran",
     "guess-gives-nan", "untraced-nan", "no-values", "probe-failed", "broken-backward", "raised", "killed", "exited",
     "unfinished", "timeout", "interrupted", "internal-error", "script-exited", "script-stopped", "needs-network",
-    "needs-writes", "needs-ranks", "unwatched-processes", "oversized", "no-plan",
+    "needs-writes", "needs-ranks", "unwatched-processes", "oversized", "no-plan", "needs-data", "stood-in",
+    "no-stand-in-fits", "needs-arguments", "needs-settings", "no-step", "stuck",
 ]  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given, Remark
 from torchdoctor.records.reasons import Reason
+from torchdoctor.records.stand_ins import StandIn
 from torchdoctor.records.structure import ModuleTree
 
 if TYPE_CHECKING:  # a plan's report holds one of these in turn
@@ -71,6 +72,7 @@ class TargetReport:
     growth: float | None = None  # since the baseline: 0.1 for 10%
     outgrown: bool = False
     gap_in_baseline: bool = False
+    stand_ins: tuple[StandIn, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import Memory, Plan, PlanReport, Request
-from torchdoctor.reporters import reasons
+from torchdoctor.reporters import reasons, stand_ins
 from torchdoctor.source.paths import shown
 
 SCHEMA_VERSION = 1
@@ -24,7 +24,8 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "target": plan.target,
         "file": plan.file and shown(plan.file),
         "device": plan.device,
-        "reason": reasons.joined([plan.reason]),
+        "reason": reasons.joined([plan.reason, plan.unaccepted]),
+        "stand_ins": stand_ins.fields(plan.stand_ins),
         "given": [{"what": given.what, "values": given.values, "source": given.source} for given in plan.given],
         "inputs": plan.inputs,
         "batch": plan.batch,

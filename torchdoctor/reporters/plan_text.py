@@ -57,6 +57,7 @@ def verdict(plan: Plan) -> tuple[str, str]:
         return f"has no plan: {reasons.joined([plan.reason])}", "bold yellow"
     needs = f"needs {'at least ' if plan.reason else ''}{format_size(plan.memory.needed)}"
     guessed = " (with guessed sizes)" if any(given.source == "guess" for given in plan.given) else ""
+    guessed = " (on stand-ins)" if plan.stand_ins else guessed
     if plan.budget is None:
         return f"{needs} on {_device(plan)}{guessed}", "bold yellow" if plan.reason else "bold"
     size = format_size(plan.budget.memory)
@@ -138,6 +139,9 @@ def _subject(plan: Plan) -> Iterator[Row]:
     if plan.parameters is not None:
         yield "model", text(f"{plan.parameters:,} parameters, {format_size(plan.parameter_bytes or 0)}")
     yield from vitals.given_rows(plan.given)
+    yield from vitals.stand_in_rows(plan.stand_ins)
+    if plan.unaccepted:
+        yield "partial", text((reasons.words(plan.unaccepted), "yellow"))
     if flags := plan.scenario.flags():
         yield "changes", text(flags)
     if plan.inputs and (flags or not any(given.what == "input" for given in plan.given)):

@@ -49,6 +49,13 @@ WORDS: dict[Code, str] = {
     "unwatched-processes": "the script's other processes were not watched: on Linux, try --nproc-per-node",
     "oversized": "stopped at a tensor of {detail}, as the device would have",
     "no-plan": "{detail}",
+    "needs-data": "the script needs `{subject}`{at}: supply it, or drop --no-stand-in ({cause})",
+    "stood-in": "the script would not run as it is, without `{detail}`{at}: --stand-in accepts the stand-ins",
+    "no-stand-in-fits": "no stand-in got past {cause}{detail}. If that is for want of `{subject}`{at}, supply it",
+    "needs-arguments": "the script refuses its arguments, which go after `--`: {detail}",
+    "needs-settings": "the script needs the settings file `{subject}`{at}, which is never made up",
+    "no-step": "the script ended with no training step",
+    "stuck": "it made no headway in {detail} s{at}",
 }
 NO_SPREAD = {
     "no-batch": "the inputs are no batch of samples",

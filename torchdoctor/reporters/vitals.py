@@ -9,6 +9,7 @@ from torchdoctor.records.inputs import as_flag
 from torchdoctor.records.memory import Iterations
 from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
+from torchdoctor.records.stand_ins import StandIn
 from torchdoctor.records.units import format_size
 from torchdoctor.reporters import reasons, run_summary
 from torchdoctor.reporters.console import sparkline, text
@@ -21,6 +22,7 @@ _OUTCOMES = {"passed": "green", "failed": "red", "incomplete": "yellow"}
 
 def rows(target: TargetReport) -> Iterator[Row]:
     yield from given_rows(target.given)
+    yield from stand_in_rows(target.stand_ins)
     if target.parameters:
         yield "size", _size(target)
     if target.run:
@@ -43,6 +45,12 @@ def given_rows(givens: tuple[Given, ...]) -> Iterator[Row]:
     return ((_HEADINGS[given.what], _given(given)) for given in givens if given.values)
 
 
+def stand_in_rows(stand_ins: tuple[StandIn, ...]) -> Iterator[Row]:
+    for number, each in enumerate(stand_ins):
+        where = f"  ({places.file_and_line(each.at)})" if each.at else ""
+        yield "" if number else "stand-ins", text((each.what, "yellow"), f": {each.gave}", (where, "dim"))
+
+
 def _given(given: Given) -> Text:
     if given.source == "guess" and given.what != "variables":
         flags = " ".join(as_flag(given.what, value) for value in given.values)
@@ -50,7 +58,9 @@ def _given(given: Given) -> Text:
     source = {"guess": "guessed", "settings": "from pyproject.toml", "flag": f"from --{given.what}"}.get(
         given.source, ""
     )
-    return text(", ".join(given.values), (f"  ({places.line(given.at) if given.at else source})", "dim"))
+    if given.at:
+        source = places.file_and_line(given.at) if given.source == "script" else places.line(given.at)
+    return text(", ".join(given.values), (f"  ({source})", "dim"))
 
 
 def _size(target: TargetReport) -> Text:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from torchdoctor.records.common import unknown_name
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
+from torchdoctor.records.stand_ins import MadeUp
 
 Check = Callable[[Evidence], Iterable[Fault]]
 
@@ -24,6 +25,7 @@ class Rule:
     family: Family
     page: str
     check: Check
+    rests_on: MadeUp | None = None  # where a stand-in has made this up, the rule has nothing to judge
 
     @property
     def summary(self) -> str:
@@ -37,10 +39,10 @@ class Rule:
 _rules: dict[str, Rule] = {}
 
 
-def rule(family: Family) -> Callable[[Check], Check]:
+def rule(family: Family, rests_on: MadeUp | None = None) -> Callable[[Check], Check]:
     def register(check: Check) -> Check:
         name = check.__module__.rpartition(".")[2].replace("_", "-")
-        _rules[name] = Rule(name, family, check.__globals__["__doc__"].strip(), check)
+        _rules[name] = Rule(name, family, check.__globals__["__doc__"].strip(), check, rests_on)
         return check
 
     return register

@@ -35,7 +35,7 @@ def of_cut(cut: GraphCut, evidence: Evidence) -> str | None:
         return "the result serves as a target for a part that learns"
     if switches.is_switched(cut.operation.at):
         return "a flag is there to turn it on"
-    return _held_fixed(cut.are_loaded or "weights" in _recipe(evidence).stand_ins, cut.in_eval_mode)
+    return _held_fixed(cut.are_loaded or "weights" in _recipe(evidence).placeholders, cut.in_eval_mode)
 
 
 def of_unoptimised(seen: Unoptimised) -> str | None:
@@ -52,11 +52,11 @@ def of_zero_gradient(zero: ZeroGradient, evidence: Evidence) -> str | None:
     recipe = _recipe(evidence)
     if zero.path_varies:
         return "the model picks its path at random, so their turn may come"
-    if "module" in recipe.stand_ins:
+    if "module" in recipe.placeholders:
         return "`passthrough()` stands in for a module that may give them a part"
-    if "none" in recipe.stand_ins:
+    if "none" in recipe.placeholders:
         return "an input that was guessed as None may be the one that they work on"
-    if "number" in recipe.stand_ins:
+    if "number" in recipe.placeholders:
         return "a guessed argument may have a value at which they make no difference"
     if (recipe.init_guessed or recipe.sides) and zero.size_is_fixed:
         return "the size of input that was tried may be too small for them to matter"

@@ -20,11 +20,12 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Growth, Iterations, Repeats
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.records.units import MIB, format_size
 from torchdoctor.rules import rule
 
 
-@rule(Family.MEMORY)
+@rule(Family.MEMORY, rests_on=MadeUp.VALUES)
 def activation_growth(evidence: Evidence) -> Iterator[Fault]:
     repeats, iterations, run = evidence.first(Repeats), evidence.first(Iterations), evidence.first(RunSummary)
     if not repeats or evidence.first(Growth) or repeats.count * repeats.bytes_each < MIB:

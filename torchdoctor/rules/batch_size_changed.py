@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import rule
 
 
@@ -29,7 +30,7 @@ class BatchReshaped(Observation):
     per_row: int
 
 
-@rule(Family.BATCH)
+@rule(Family.BATCH, rests_on=MadeUp.AXES)
 def batch_size_changed(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(BatchReshaped):
         yield Fault(

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Span, Weight
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _wording, rule
 
 
@@ -29,7 +30,7 @@ class DeadInitialisation(Observation):
     initialised: Span | None
 
 
-@rule(Family.GRADIENT)
+@rule(Family.GRADIENT, rests_on=MadeUp.VALUES)
 def dead_initialisation(evidence: Evidence) -> Iterator[Fault]:
     for dead in evidence.of(DeadInitialisation):
         yield Fault(

@@ -18,10 +18,11 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.precision import Disagreement
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import rule
 
 
-@rule(Family.DEVICE)
+@rule(Family.DEVICE, rests_on=MadeUp.VALUES)
 def device_disagreement(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(Disagreement):
         doer = seen.reached

@@ -16,10 +16,11 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _non_finite, rule
 
 
-@rule(Family.NUMERICS)
+@rule(Family.NUMERICS, rests_on=MadeUp.VALUES)
 def fragile_input(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(NonFinite):
         if seen.edge:

@@ -19,10 +19,11 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
 from torchdoctor.records.precision import HalfNonFinite
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _half_precision, _non_finite, rule
 
 
-@rule(Family.NUMERICS)
+@rule(Family.NUMERICS, rests_on=MadeUp.VALUES)
 def half_overflow(evidence: Evidence) -> Iterator[Fault]:
     in_float32 = {seen.born.at for seen in evidence.of(NonFinite)}
     only_in_half = (found for found in evidence.of(HalfNonFinite) if found.seen.born.at not in in_float32)

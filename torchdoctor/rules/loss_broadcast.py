@@ -17,10 +17,11 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.loop import Broadcast
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _wording, rule
 
 
-@rule(Family.BATCH)
+@rule(Family.BATCH, rests_on=MadeUp.AXES)
 def loss_broadcast(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(Broadcast):
         first, second = seen.operands

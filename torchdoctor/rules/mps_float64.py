@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from torchdoctor.records.device import Refusal
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _wording, rule
 
 
-@rule(Family.DEVICE)
+@rule(Family.DEVICE, rests_on=MadeUp.AXES)
 def mps_float64(evidence: Evidence) -> Iterator[Fault]:
     for refusal in evidence.of(Refusal):
         if refusal.kind == "float64":

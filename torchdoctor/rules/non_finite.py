@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.numerics import NonFinite
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _non_finite, rule
 
 
-@rule(Family.NUMERICS)
+@rule(Family.NUMERICS, rests_on=MadeUp.VALUES)
 def non_finite(evidence: Evidence) -> Iterator[Fault]:
     return (_non_finite.fault(seen, Severity.ERROR) for seen in evidence.of(NonFinite) if not seen.edge)

@@ -17,10 +17,11 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.numerics import NonFiniteInput
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import rule
 
 
-@rule(Family.NUMERICS)
+@rule(Family.NUMERICS, rests_on=MadeUp.VALUES)
 def non_finite_input(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(NonFiniteInput):
         yield Fault(

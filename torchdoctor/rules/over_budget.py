@@ -20,6 +20,7 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.memory import Growth, StepPeak
 from torchdoctor.records.scenario import SCRIPT_STEPS
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.records.units import format_size
 from torchdoctor.rules import rule
 from torchdoctor.rules.oversized_tensor import oversized
@@ -27,7 +28,7 @@ from torchdoctor.rules.oversized_tensor import oversized
 _HELP = "use a smaller batch with gradient accumulation, mixed precision, or activation checkpointing"
 
 
-@rule(Family.MEMORY)
+@rule(Family.MEMORY, rests_on=MadeUp.SIZES)
 def over_budget(evidence: Evidence) -> Iterator[Fault]:
     budget = evidence.options.budget
     if not budget or oversized(evidence):

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.memory import LargeTensor, Parameters
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.records.units import GIB, format_size
 from torchdoctor.rules import rule
 
@@ -31,7 +32,7 @@ def oversized(evidence: Evidence) -> LargeTensor | None:
     return max(too_large, key=lambda large: (large.is_weight, large.size), default=None)
 
 
-@rule(Family.MEMORY)
+@rule(Family.MEMORY, rests_on=MadeUp.SIZES)
 def oversized_tensor(evidence: Evidence) -> Iterator[Fault]:
     if not (large := oversized(evidence)):
         return

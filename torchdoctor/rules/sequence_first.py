@@ -17,10 +17,11 @@ from collections.abc import Iterator
 from torchdoctor.records.batch import Mixing
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _intent, rule
 
 
-@rule(Family.BATCH)
+@rule(Family.BATCH, rests_on=MadeUp.AXES)
 def sequence_first(evidence: Evidence) -> Iterator[Fault]:
     for mixing in evidence.of(Mixing):
         if not (mixing.sequence_first and mixing.first and (layer := mixing.first.layer)):

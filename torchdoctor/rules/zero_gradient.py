@@ -18,11 +18,12 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.gradient import ZeroGradient
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _intent, _wording, rule
 from torchdoctor.rules.dead_initialisation import DeadInitialisation
 
 
-@rule(Family.GRADIENT)
+@rule(Family.GRADIENT, rests_on=MadeUp.VALUES)
 def zero_gradient(evidence: Evidence) -> Iterator[Fault]:
     dead = {weight for seen in evidence.of(DeadInitialisation) for weight in seen.weights}
     for zero in (zero for zero in evidence.of(ZeroGradient) if not dead.issuperset(zero.weights)):

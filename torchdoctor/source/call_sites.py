@@ -1,19 +1,19 @@
 """What the rest of a project passes to a class, read without running it."""
 
 import ast
-import contextlib
 import functools
 import itertools
-import json
 import operator
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torchdoctor.source import folders, reading, syntax
+from torchdoctor.source import folders, reading, settings_files, syntax
 
 MAX_FILES, MAX_SCRIPTS = 300, 10
 _UNKNOWN: Any = object()
+_SETTINGS_CLASS = re.compile("config|args|params|settings", re.I)
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -30,7 +30,7 @@ class Project:
         self._file = file
 
     @functools.cached_property
-    def _texts(self) -> dict[str, str]:
+    def texts(self) -> dict[str, str]:
         found = itertools.islice(folders.source_files(str(folders.project_of(self._file))), 20 * MAX_FILES)
         by_depth = sorted({self._file, *found}, key=lambda other: (len(Path(other).parts), other))
         nearest = sorted(by_depth, key=lambda other: -_shared_folders(self._file, other))
@@ -38,7 +38,7 @@ class Project:
 
     def callers(self, name: str) -> list[str]:
         """Other files that import this one and mention the name."""
-        mentioning = (file for file, text in self._texts.items() if file != self._file and name in text)
+        mentioning = (file for file, text in self.texts.items() if file != self._file and name in text)
         return [file for file in mentioning if imports_from(reading.tree_or_empty(file), name, self._file)]
 
     def arguments_for(self, name: str) -> Arguments:
@@ -54,18 +54,18 @@ class Project:
         return {}
 
     def settings_for(self, name: str) -> dict[str, Any]:
-        """From a JSON file beside it, and the constants and defaults of this file and of those that use the name."""
-        found = _json_settings(Path(self._file).parent)
+        """From settings files, and the constants and defaults of this file and of those that use the name."""
+        found, for_the_name = settings_files.values_for(name, self._file)
         for file in [self._file, *self.callers(name)][::-1]:
             tree = reading.tree_or_empty(file)
             found |= {key: value for key, value in _class_defaults(tree) if value}  # 0 often means "set later"
             found.update(_constants(tree))
             found.update(_argparse_defaults(tree))
-        return found
+        return found | for_the_name
 
     def command_line_defaults(self) -> dict[str, Any]:
         """Of every script, the nearest prevailing: a model that is picked by name has no caller to be found."""
-        scripts = [file for file, text in self._texts.items() if "add_argument" in text][:MAX_SCRIPTS]
+        scripts = [file for file, text in self.texts.items() if "add_argument" in text][:MAX_SCRIPTS]
         return {key: value for file in scripts[::-1] for key, value in _argparse_defaults(reading.tree_or_empty(file))}
 
 
@@ -105,17 +105,11 @@ def _constants(tree: ast.Module) -> Iterator[tuple[str, Any]]:
 
 def _class_defaults(tree: ast.Module) -> Iterator[tuple[str, Any]]:
     for kind in tree.body:
-        for node in ast.walk(kind) if isinstance(kind, ast.ClassDef) and "config" in kind.name.lower() else ():
+        for node in ast.walk(kind) if isinstance(kind, ast.ClassDef) and _SETTINGS_CLASS.search(kind.name) else ():
             if isinstance(node, ast.Assign) and (value := _literal(node.value)) is not _UNKNOWN:
                 yield syntax.last_name(node.targets[0]), value
-
-
-def _json_settings(folder: Path) -> dict[str, Any]:
-    for file in sorted([*folder.glob("*config*.json"), *folder.glob("config*/*.json")])[:1]:
-        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-            if file.stat().st_size < reading.MAX_FILE_BYTES:
-                return dict(json.loads(file.read_bytes()))
-    return {}
+            elif isinstance(node, ast.AnnAssign) and node.value and (value := _literal(node.value)) is not _UNKNOWN:
+                yield syntax.last_name(node.target), value
 
 
 def _literal(node: ast.expr) -> Any:

@@ -18,7 +18,7 @@ MAX_NOTEBOOK_BYTES = 256 * MIB  # with its outputs
 MAX_EXCERPT_LINES = 4
 # Slow to import, and safe to fork after.
 _HEAVY = {"diffusers", "lightning", "pandas", "pytorch_lightning", "scipy", "sklearn", "timm", "torchvision"}
-_HEAVY |= {"torchaudio", "torchmetrics", "transformers"}
+_HEAVY |= {"albumentations", "skimage", "torch_geometric", "torchaudio", "torchmetrics", "transformers"}
 
 
 class Unreadable(Exception):

@@ -74,6 +74,12 @@ def bound_names(node: ast.AST) -> set[str]:
     return names
 
 
+def bound_names_anywhere(tree: ast.Module) -> set[str]:
+    """In any scope."""
+    scopes = (node for node in ast.walk(tree) if isinstance(node, DEFINITIONS))
+    return bound_names(tree).union(*(bound_names(statement) for scope in scopes for statement in scope.body))
+
+
 @functools.lru_cache(maxsize=65536)
 def names_read_now(node: ast.AST) -> Set[str]:
     names = {n.id for n in run_now(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}

@@ -11,6 +11,7 @@ from torchdoctor.records.job import Job, Options, Target
 from torchdoctor.records.progress import Finished, Found, Remark, Resolved, Stage, Withdrawn
 from torchdoctor.records.reasons import Gap
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse, rejected_cells
+from torchdoctor.supervisor import learning
 from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
 
@@ -28,7 +29,7 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                 pool.submit(Job("survey", target, options, libraries=heavy_imports(parse(target.file))))
             except Unreadable as error:
                 seen[target].append(Observed(None, Gap("unreadable", detail=str(error), total=True)))
-        for job, observation in pool.results():
+        for job, observation in learning.results(pool, progress):
             if isinstance(observation, Found):
                 jobs = claims.jobs(job, observation.targets, "examine")
                 models[job.target] = tuple(examination.target for examination in jobs)

@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchdoctor.records.common import Observation
-from torchdoctor.records.crash import Died
+from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.loop import CannotFork, Diverted, FailedAfterCut, Interim, Printed, Probed, RunSummary, Step
 from torchdoctor.records.progress import OnDevice, Remark, Stage
 from torchdoctor.records.reasons import Gap
+from torchdoctor.records.stand_ins import Chosen, Missed, StandIn, latest, made_up
+from torchdoctor.supervisor import interrupts, stand_ins
 from torchdoctor.supervisor.pool import Pool
 
 Progress = Callable[[str], None]
 Echo = Callable[[bytes], None]
+STEPS_ON_STAND_INS = 20
+FEWEST_STEPS, STEPPING_SECONDS = 3, 20
 _RUN_AGAIN = Remark("the script failed after a DataLoader was cut short, so it was run again with whole epochs")
 
 
@@ -25,6 +29,13 @@ class _Account:
     interim: dict[int, tuple[Observation, ...]] = field(default_factory=dict)
     steps: dict[int, Step] = field(default_factory=dict)
     writes: dict[str, None] = field(default_factory=dict)
+    on_own_data: list[Observation] = field(default_factory=list)  # from the run that ended for want of data
+
+    @property
+    def missed(self) -> Missed | None:
+        """Once a script trains, what it had found missing along the way is no reason for its end."""
+        missed = next((seen for seen in self.seen if isinstance(seen, Missed)), None)
+        return missed if missed and (missed.is_cause or not self.steps) else None
 
     def add(self, observation: Observation) -> None:
         if isinstance(observation, Probed):
@@ -61,35 +72,84 @@ def gather(target: Target, script: Script, options: Options, progress: Progress,
     return _evidence(accounts)
 
 
-def gather_each(jobs: Sequence[Job], width: int | None = None) -> list[Evidence]:
+def gather_each(jobs: Sequence[Job], width: int | None = None, progress: Progress = lambda _: None) -> list[Evidence]:
     """Many scripts from one warm worker, with their output dropped."""
     accounts = {job: _Account() for job in jobs}
-    _perform(accounts, width, lambda _: None, lambda _: None)
+    _perform(accounts, width, progress, lambda _: None)
     return [_evidence({job: account}) for job, account in accounts.items()]
 
 
 def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progress, echo: Echo) -> None:
-    asked_as = {job: job for job in accounts}
     with Pool(width) as pool:
-        for job in accounts:
-            pool.submit(job)
-        for job, observation in pool.results():
-            if isinstance(observation, Printed):
-                echo(observation.data)
-            elif isinstance(observation, FailedAfterCut) and job in asked_as:
-                whole = replace(job, script=replace(job.script, cut_loaders=False))
-                asked_as[whole] = asked_as.pop(job)
-                accounts[job] = _Account([_RUN_AGAIN])
-                pool.submit(whole)
-            elif isinstance(observation, CannotFork):
-                probing = replace(job, task="capture", script=replace(job.script, allow_writes=False))
-                asked_as[probing] = asked_as[job]
-                pool.submit(probing)
-            elif job in asked_as:
-                for seen in _of_probes(observation) if job.task == "capture" else [observation]:
-                    accounts[asked_as[job]].add(seen)
-            if isinstance(observation, Stage):
-                progress(observation.name)
+        _watch(accounts, {job: job for job in accounts}, pool, progress, echo)
+        wanting = {job: missed for job, account in accounts.items() if (missed := account.missed)}
+        searches = {job: stand_ins.Search(job, wanting[job]) for job in wanting if job.script.stand_in is not False}
+        stand_ins.carry_out(searches.values(), pool, progress)
+        helped = {
+            job: search for job, search in searches.items() if search.has_helped and not interrupts.requested.is_set()
+        }
+        for job, missed in wanting.items():
+            if job in helped:
+                accounts[job] = _Account(on_own_data=list(accounts[job].observations()) if accounts[job].steps else [])
+            elif missed.is_cause:
+                _stop_for(missed, accounts[job], searches.get(job))
+        _watch(
+            accounts,
+            {_on_stand_ins(job, search, accounts[job]): job for job, search in helped.items()},
+            pool,
+            progress,
+            echo,
+        )
+        for job, search in helped.items():
+            _conclude(job, search, accounts[job])
+
+
+def _stop_for(missed: Missed, account: _Account, search: stand_ins.Search | None) -> None:
+    """What the script raises for want of its data is no finding."""
+    account.seen = [seen for seen in account.seen if not isinstance(seen, Raised | Gap)]
+    account.seen.append(stand_ins.gap(missed, search, total=not account.steps))
+
+
+def _on_stand_ins(job: Job, search: stand_ins.Search, account: _Account) -> Job:
+    """Made-up data has little to show after the first epochs. A slow model takes fewer steps still."""
+    steps = job.options.steps
+    if made_up(search.best.stand_ins) and not job.options.steps_chosen:
+        affordable = int(STEPPING_SECONDS / max(search.best.step_seconds, 0.001))
+        steps = min(steps, max(min(STEPS_ON_STAND_INS, affordable), FEWEST_STEPS))
+    if job.script.allow_writes:
+        account.add(Remark("a run on stand-ins changes no file, even with --allow-writes"))
+    return replace(job, script=search.script(job.script), options=replace(job.options, steps=steps))
+
+
+def _conclude(job: Job, search: stand_ins.Search, account: _Account) -> None:
+    given = latest(seen for seen in account.seen if isinstance(seen, StandIn))
+    seen = [each for each in account.seen if not isinstance(each, StandIn)]
+    account.seen = [*given, *(search.explained(each) if isinstance(each, Gap) else each for each in seen)]
+    if not account.steps and not any(isinstance(each, Gap | Raised | Died) for each in seen):
+        account.add(search.explained(search.misfit()))
+    account.seen += [Chosen(search.script(job.script).choices or ()), *stand_ins.unaccepted(given, job.script)]
+
+
+def _watch(accounts: dict[Job, _Account], asked_as: dict[Job, Job], pool: Pool, progress: Progress, echo: Echo) -> None:
+    for job in asked_as:
+        pool.submit(job)
+    for job, observation in pool.results():
+        if isinstance(observation, Printed):
+            echo(observation.data)
+        elif isinstance(observation, FailedAfterCut) and job in asked_as:
+            whole = replace(job, script=replace(job.script, cut_loaders=False))
+            asked_as[whole] = asked_as.pop(job)
+            accounts[asked_as[whole]] = _Account([_RUN_AGAIN])
+            pool.submit(whole)
+        elif isinstance(observation, CannotFork):
+            probing = replace(job, task="capture", script=replace(job.script, allow_writes=False))
+            asked_as[probing] = asked_as[job]
+            pool.submit(probing)
+        elif job in asked_as:
+            for seen in _of_probes(observation) if job.task == "capture" else [observation]:
+                accounts[asked_as[job]].add(seen)
+        if isinstance(observation, Stage):
+            progress(observation.name)
 
 
 def _of_probes(observation: Observation) -> Iterator[Observation]:
@@ -101,7 +161,7 @@ def _of_probes(observation: Observation) -> Iterator[Observation]:
 
 
 def _evidence(accounts: dict[Job, _Account]) -> Evidence:
-    observed, devices = [], []
+    observed, on_own_data, devices = [], [], []
     for job, account in accounts.items():
         device, observations = job.device, list(account.observations())
         if not account.interim and not account.seen:
@@ -113,4 +173,6 @@ def _evidence(accounts: dict[Job, _Account]) -> Evidence:
             observations = [OnDevice(False) if isinstance(seen, OnDevice) else seen for seen in observations]
         devices.append(device)
         observed += [Observed(device, observation) for observation in observations]
-    return Evidence(job.target, replace(job.options, devices=tuple(dict.fromkeys(devices))), tuple(observed))
+        on_own_data += [Observed(device, observation) for observation in account.on_own_data]
+    options = replace(job.options, devices=tuple(dict.fromkeys(devices)))
+    return Evidence(job.target, options, tuple(observed), tuple(on_own_data))

@@ -10,7 +10,9 @@ from torchdoctor.records.job import Job, Options, Target
 from torchdoctor.records.progress import Found, Given, Resolved, Stage
 from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.scenario import Scenario
+from torchdoctor.records.stand_ins import Missed, StandIn, at_full_size, latest
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
+from torchdoctor.supervisor import learning, stand_ins
 from torchdoctor.supervisor.checking import Progress
 from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
@@ -28,6 +30,8 @@ class Outcome:
     given: list[Given] = field(default_factory=list)
     traced: Traced | None = None
     reason: Reason | None = None
+    missed: Missed | None = None
+    stand_ins: tuple[StandIn, ...] = ()
 
     def note(self, observation: Observation) -> None:
         match observation:
@@ -37,6 +41,10 @@ class Outcome:
                 self.job = replace(self.job, task="trace", recipe=recipe)
             case Traced():
                 self.traced = observation
+            case Missed():
+                self.missed = observation
+            case StandIn():
+                self.stand_ins = latest((*self.stand_ins, observation))
             case Gap():
                 self.reason = self.reason or observation
             case Died():
@@ -60,7 +68,7 @@ class Workers:
                 self._pool.submit(replace(outcome.job, libraries=heavy_imports(parse(target.file))))
             except Unreadable as error:
                 outcome.reason = Reason("unreadable", detail=str(error))
-        for job, observation in self._pool.results():
+        for job, observation in learning.results(self._pool, self._progress):
             if isinstance(observation, Found):
                 jobs = claims.jobs(job, observation.targets, "resolve")
                 models[job.target] = [resolution.target for resolution in jobs]
@@ -81,6 +89,18 @@ class Workers:
         for finished, observation in self._pool.results():
             self._note(outcomes[finished.scenario], observation)
         return [outcomes[scenario] for scenario in scenarios]
+
+    def trace_on_stand_ins(self, stopped: Outcome, missed: Missed) -> Outcome:
+        """For a script whose trace has ended, perhaps for want of data."""
+        job, search = stopped.job, None
+        if job.script.stand_in is not False:
+            stand_ins.carry_out([search := stand_ins.Search(job, missed)], self._pool, self._progress)
+        if not (search and search.has_helped):
+            is_cause = missed.is_cause and not stopped.traced
+            return replace(stopped, reason=stand_ins.gap(missed, search, total=True)) if is_cause else stopped
+        script = replace(job.script, choices=at_full_size(search.choices))
+        (outcome,) = self.trace(replace(job, script=script), [job.scenario], again=True)
+        return outcome
 
     def _note(self, outcome: Outcome, observation: Observation) -> None:
         if isinstance(observation, Stage):

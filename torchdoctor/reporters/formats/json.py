@@ -7,7 +7,7 @@ from torchdoctor.records.batch import Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
-from torchdoctor.reporters import plan_json, reasons, run_summary
+from torchdoctor.reporters import plan_json, reasons, run_summary, stand_ins
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
 
@@ -51,6 +51,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
             for verdict in target.verdicts
         ],
         "nan_spread": {"planted": spread.planted, "reached": spread.reached} if isinstance(spread, Spread) else None,
+        "stand_ins": stand_ins.fields(target.stand_ins),
         "notes": [reasons.words(remark) for remark in target.remarks],
         **({"run": run_summary.fields(target.run)} if target.run else {}),
     }

@@ -52,6 +52,9 @@ def _row(target: TargetReport) -> Sequence[str]:
 
 
 def _findings(report: Report) -> Iterator[str]:
+    if stand_ins := [each for target in report.targets for each in target.stand_ins]:
+        rows = ((_cell(s.what), _cell(s.gave), _cell(places.file_and_line(s.at)) if s.at else "") for s in stand_ins)
+        yield _table(("Missing", "Stand-in", "Read at"), rows)
     for finding in report.findings:
         yield from _finding(finding, report)
     yield from (f"*{_prose(said)}*" for said in wording.left_out(report))

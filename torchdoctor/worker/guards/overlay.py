@@ -175,7 +175,7 @@ class Overlay:
         full = self._covered(path)
         if full is None or not (self._deleted or _mode(self._shadow(full))):
             return _scandir(path)
-        return _Listing([_Entry(os.fsdecode(path), name) for name in self._listdir(path)])
+        return Listing([Entry(os.fsdecode(path), name) for name in self._listdir(path)])
 
     def _remove(self, real: Callable[..., None], path: Any, **options: Any) -> None:
         full = self._covered(path)
@@ -232,7 +232,7 @@ def _diverted(real: Callable[..., Any], position: int, name: str, place: Callabl
     return diverted
 
 
-class _Entry:
+class Entry:
     """An `os.DirEntry` of the merged view."""
 
     def __init__(self, folder: str, name: str) -> None:
@@ -257,19 +257,19 @@ class _Entry:
         return os.stat(self.path)
 
 
-class _Listing:
+class Listing:
     """What `os.scandir` returns: an iterator that is also a context manager."""
 
-    def __init__(self, entries: list[_Entry]) -> None:
+    def __init__(self, entries: list[Entry]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> "_Listing":
+    def __iter__(self) -> "Listing":
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> Entry:
         return next(self._entries)
 
-    def __enter__(self) -> "_Listing":
+    def __enter__(self) -> "Listing":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """What `--init` and `--input` say. Settings and guesses are spelt in the same way."""
 
 import ast
+import pkgutil
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -22,8 +23,30 @@ class Passthrough(nn.Module):
         return next(iter((*args, *kwargs.values())))
 
 
+class Namespace(SimpleNamespace):
+    """`namespace(a=1)` in `--init`. Classes of settings let a value be read by attribute or by key."""
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in vars(self)
+
+    def keys(self) -> Iterable[str]:
+        return vars(self).keys()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self).get(name, default)
+
+
 def arguments(init: str, names: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    helpers = {"torch": torch, "nn": nn, "namespace": SimpleNamespace, "passthrough": Passthrough}
+    helpers = {
+        "torch": torch,
+        "nn": nn,
+        "namespace": Namespace,
+        "passthrough": Passthrough,
+        "imported": pkgutil.resolve_name,
+    }
     namespace = {**helpers, **names, "arguments": lambda *args, **kwargs: (args, kwargs)}
     return eval(compile(ast.Expression(reading.parse_arguments(init)), "<--init>", "eval"), namespace)
 
@@ -32,7 +55,7 @@ def inputs(model: nn.Module, given: Iterable[str | InputSpec]) -> Inputs:
     with compat.functions_off():
         generator = torch.default_generator.clone_state().manual_seed(0)
     specs = [parse_input(spec) if isinstance(spec, str) else spec for spec in given]
-    values = [(spec.name, map_leaves(spec.value, lambda leaf: _make(leaf, generator))) for spec in specs]
+    values = [(spec.name, map_leaves(spec.value, lambda leaf: make(leaf, generator))) for spec in specs]
     # A name is only a label where forward does not know it: `x=` for `nn.Sequential`'s `input`.
     parameters = signatures.signature_of(model.forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -43,7 +66,7 @@ def inputs(model: nn.Module, given: Iterable[str | InputSpec]) -> Inputs:
     return Inputs(tuple(ordered), tuple(Clue("`--input` marks it", axis) for axis in marks[:1]))
 
 
-def _make(spec: Any, generator: torch.Generator) -> Any:
+def make(spec: Any, generator: torch.Generator) -> Any:
     if not isinstance(spec, TensorSpec):
         return spec
     dtype = getattr(torch, DTYPES[spec.dtype])

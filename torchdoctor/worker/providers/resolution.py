@@ -3,30 +3,32 @@
 import ast
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from torchdoctor.records.crash import Phase
 from torchdoctor.records.inputs import as_flag
-from torchdoctor.records.job import Job, Options, Recipe, StandIn
+from torchdoctor.records.job import Job, Options, Placeholder, Recipe
+from torchdoctor.records.lessons import Lesson
 from torchdoctor.records.progress import Given, Guessing, Remark, Source
 from torchdoctor.records.reasons import Reason, Unchecked
 from torchdoctor.source import reading
 from torchdoctor.source.paths import shown
 from torchdoctor.worker import channel
-from torchdoctor.worker.analyses.trial import Trial
+from torchdoctor.worker.analyses.trial import Trial, attempt
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.blame.requirements import requirements_of
-from torchdoctor.worker.providers import flags
+from torchdoctor.worker.providers import flags, project
 from torchdoctor.worker.providers.file import environment, examples
 from torchdoctor.worker.providers.file.building import CONVENTION, Builder, NotAModel
 from torchdoctor.worker.providers.file.session import open_program
 from torchdoctor.worker.providers.guess import certainty
 from torchdoctor.worker.providers.guess.constructor import WITHOUT_WEIGHTS, Guesses
 from torchdoctor.worker.providers.guess.search import Outcome, Search, furthest
-from torchdoctor.worker.subject import capacity, effort
+from torchdoctor.worker.subject import capacity, effort, signatures
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings, sites
@@ -70,7 +72,9 @@ def _subject(builder: Builder, model: nn.Module, options: Options, recipe: Recip
 class Resolver:
     """`resolve` raises `Broken` or `Unchecked`. `model` is then the first that could be built, if any could."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, is_made_up: Callable[[], object]) -> None:
+        """`is_made_up` tells whether a stand-in has answered a constructor's read."""
+        self._job, self._is_made_up = job, is_made_up
         self.builder, self._options = Builder(job.target, open_program(job.target)), job.options
         self._refused: list[BaseException] = []  # by the constructor
         self._attempts: list[list[Outcome]] = []
@@ -78,7 +82,8 @@ class Resolver:
         self._givens: list[tuple[Given, ...]] = []
         self._guesses: Guesses | None = None
         self._first_tried: tuple[Given, ...] = ()
-        self._init_guessed = self._as_written = False
+        self._init_guessed = self._as_written = self._is_taught = False
+        self._lessons: dict[bool, Lesson | None] = {}
 
     def resolve(self) -> Subject:
         deadline = time.process_time() + SECONDS_IN_ALL
@@ -121,6 +126,10 @@ class Resolver:
             return
         if not callable(callee):
             raise NotAModel(f"`{builder.candidate.name}` is a {type(callee).__name__}, not a model")
+        is_open = not (flag or builder.follows_convention or isinstance(callee, nn.Module))
+        is_open &= not self._options.inputs or bool(signatures.required(callee))
+        if is_open and (taught := self._lesson(is_forward=False)) and taught.values:
+            yield from self._as_taught(taught, callee)
         self._guesses = None if isinstance(callee, nn.Module) else Guesses(callee, known, builder.target.file)
         for guess in self._guesses or [""]:
             if guess:
@@ -132,6 +141,48 @@ class Resolver:
                 given + guessed or (Given("init", (), "defaults"),),
             )
 
+    def _lesson(self, is_forward: bool) -> Lesson | None:
+        if is_forward not in self._lessons:
+            self._lessons[is_forward] = project.lesson(self._job, is_forward, bool(self.builder.candidate.call))
+        return self._lessons[is_forward]
+
+    def _as_taught(self, taught: Lesson, callee: Any) -> Iterator[tuple[str, tuple[Given, ...]]]:
+        """What could not be spelt is guessed. If the whole does not run, it is as though it had never been tried."""
+        rest = next(
+            iter(Guesses(callee, {value.partition("=")[0] for value in taught.values}, self.builder.target.file))
+        )
+        self._init_guessed, self._is_taught = True, True
+        yield (
+            ", ".join((*taught.values, *filter(None, [rest]))),
+            (project.given(taught), Given("init", (rest,), "guess"))[: 1 + bool(rest)],
+        )
+        self._is_taught, self._first_tried, self.model = False, (), None
+        for kept in self._refused, self._attempts, self._givens:
+            kept.clear()
+
+    def _try_taught(self, subject: Subject, taught: Lesson, given: tuple[Given, ...]) -> Subject | None:
+        """Random values of the script's shapes may fail where its own did not."""
+        given = (*given, project.given(taught))
+        with channel.tolerating() as failed:
+            subject.recipe = replace(subject.recipe, inputs=taught.values, guessed=True)
+            subject.use(flags.inputs(subject.model, taught.values))
+            effort.choose_batch(subject)
+            if attempt(subject.model.train(), subject.inputs).is_finite:
+                return self._accept(subject, given)
+        built = self._lesson(is_forward=False)
+        is_own = taught.is_exact and built and built.is_exact and (self._is_taught or not built.values)
+        if (
+            failed
+            and is_own
+            and type(failed[0]).__name__ == taught.raised
+            and not failures.is_of_the_machine(failed[0])
+        ):
+            self._report(given)
+            raise Broken(failed[0], "forward")
+        subject.recipe = replace(subject.recipe, batch=None)
+        subject.reset()
+        return None
+
     def _build(self, init: str | None, given: tuple[Given, ...]) -> nn.Module | None:
         channel.stage("building the model")
         try:
@@ -142,7 +193,9 @@ class Resolver:
             channel.debug(error)
             cause = self.builder.session.root_cause(error)
         in_the_model = certainty.is_in_the_model(cause)
-        is_ours = self._init_guessed or bool(self._guesses and self._guesses.left_out(cause))
+        is_ours = (
+            self._init_guessed or bool(self._is_made_up()) or bool(self._guesses and self._guesses.left_out(cause))
+        )
         is_ours |= bool(environment.unset_options) and "NoneType" in str(cause)
         is_ours |= self.builder.candidate.call is None and certainty.reads_imported_settings(cause)
         by_itself = in_the_model and not is_ours and not self._is_from_another_statement(cause)
@@ -178,6 +231,10 @@ class Resolver:
             else:
                 stated = Given("input", inputs.describe(), "file", example.span(self.builder))
                 return self._try_stated(subject, inputs, (*given, stated))
+        is_as_in_the_script = self._is_taught or not self._init_guessed
+        taught = self._lesson(is_forward=True) if is_as_in_the_script else None
+        if taught and (found := self._try_taught(subject, taught, given)):
+            return found
         channel.stage("running forward on guessed inputs")
         channel.send(Guessing())
         search = Search(subject, SECONDS_FOR_INPUTS, self._guesses.numbers if self._guesses else [])
@@ -194,12 +251,17 @@ class Resolver:
 
     def _accept(self, subject: Subject, given: tuple[Given, ...]) -> Subject:
         self._report(given)
-        stand_ins: dict[StandIn, bool] = {
+        is_inexact = any(each and not each.is_exact for each in self._lessons.values())
+        if is_inexact := is_inexact and any(each.source == "script" for each in given):
+            channel.send(Remark("what the script takes from its data, such as a number of classes, may be made up"))
+        if is_inexact or self._is_made_up():
+            channel.send(Guessing())
+        placeholders: dict[Placeholder, bool] = {
             "module": any(isinstance(module, flags.Passthrough) for module in subject.model.modules()),
             "none": subject.recipe.guessed and any(argument.value is None for argument in subject.given.arguments),
-            **(self._guesses.stand_ins if self._guesses else {}),
+            **(self._guesses.placeholders if self._guesses else {}),
         }
-        subject.recipe = replace(subject.recipe, stand_ins=frozenset(filter(stand_ins.__getitem__, stand_ins)))
+        subject.recipe = replace(subject.recipe, placeholders=frozenset(filter(placeholders.__getitem__, placeholders)))
         subject.reset()
         return subject
 
@@ -210,7 +272,7 @@ class Resolver:
             effort.choose_batch(subject)
             return self._accept(subject, given)
         error, cause = failed[0], self.builder.session.root_cause(failed[0])
-        if self._init_guessed:
+        if self._init_guessed or self._is_made_up():
             trial = Trial(inputs, 0, error, requirements_of(error))
             self._attempts.append([Outcome(given[-1].values, trial)])
             if self._guesses:
@@ -234,7 +296,11 @@ class Resolver:
                 self._suggest(self._first_tried or (Given("init", ("...",), "guess"),), ())
             return Unchecked(Reason("not-built", cause=failures.reason(errors[0])))
         guesses = [value for givens in self._givens for g in givens if g.source == "guess" for value in g.values]
-        certain = None if self._options.inputs else certainty.certain_failure(self._attempts, ", ".join(guesses))
+        certain = (
+            None
+            if self._options.inputs or self._is_made_up()
+            else certainty.certain_failure(self._attempts, ", ".join(guesses))
+        )
         nearest = certain or furthest(self._attempts[0])
         assert nearest.trial.error
         cause = self.builder.session.root_cause(nearest.trial.error)

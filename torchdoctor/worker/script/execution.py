@@ -2,6 +2,7 @@
 
 import builtins
 import importlib.machinery
+import io
 import os
 import runpy
 import sys
@@ -27,6 +28,7 @@ def execute(target: Target, arguments: Sequence[str]) -> None:
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     vars(main).update(notebooks.predefined(target.file), __builtins__=builtins)
     _restore_warnings()
+    patches.around(os, "popen")(_popen)
     try:
         if target.module:
             sys.argv = ["-m", *arguments]
@@ -54,6 +56,11 @@ def flush() -> None:
     for stream in sys.stdout, sys.stderr:
         with channel.tolerating():  # the script may have closed or replaced it
             stream.flush()
+
+
+def _popen(real: Any, command: str, *args: Any, **kwargs: Any) -> Any:
+    """Hand-written progress bars ask for the size of a terminal, which we have taken from the script."""
+    return io.StringIO("24 80\n") if command == "stty size" else real(command, *args, **kwargs)
 
 
 def _as_typed(file: str) -> str:

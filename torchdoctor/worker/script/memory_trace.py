@@ -23,7 +23,8 @@ from torchdoctor.worker.devices.machine import HOST, device_of, machine
 from torchdoctor.worker.memory import optimizers, tracing, transforms, workload
 from torchdoctor.worker.memory.assumptions import Assumptions
 from torchdoctor.worker.memory.transforms import parallel
-from torchdoctor.worker.script import execution
+from torchdoctor.worker.script import endings, execution
+from torchdoctor.worker.script.stand_ins import asking
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of
 from torchdoctor.worker.subject.step import autocast_to
 from torchdoctor.worker.tracing.storages import ledger
@@ -61,7 +62,7 @@ class ScriptTrace(Observer):
             try:
                 execution.execute(self._job.target, self._job.script.arguments)
             except (Exception, SystemExit) as error:
-                self._failed(error)
+                self._failed(endings.beneath(error))
             self._finish()
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -105,7 +106,9 @@ class ScriptTrace(Observer):
             self._finish()
 
     def _failed(self, error: BaseException) -> None:
-        reason = failures.reason(error)
+        reason = endings.misfit(error) or endings.refused_arguments(error) or failures.reason(error)
+        if missed := endings.missed(error):
+            channel.send(missed)
         if not self._forwards and not self._updates.step:
             advice = " (for a torchrun script, give --gpus)" * bool(re.search("RANK|WORLD_SIZE", str(error)))
             self._refuse(f"the script stopped before its first forward{advice}", reason)
@@ -126,6 +129,8 @@ class ScriptTrace(Observer):
             log = self._recorder.log()
             is_used = any(device_of(weight) != HOST for model in models for weight in model.parameters())
         if not self._forwards and not self._updates.step:
+            if missed := endings.missed(None):
+                channel.send(missed)
             self._refuse("the script ran no model and took no optimizer step")
         if machine.kind != HOST and not (is_used if models else log.blocks):
             self._refuse(f"the script's model never moves to {machine.kind}: plan it with --device cpu")
@@ -146,6 +151,8 @@ class ScriptTrace(Observer):
             yield Assumption("the script took no optimizer step, so this is the memory of what it did run")
         if self._loaders.has_cut:
             yield Assumption("long DataLoaders were cut short, to reach what follows them; later batches are no larger")
+        if asking.level() and self._batch[0] and self._batch[0] == self._batch[1]:
+            yield Assumption("the stand-in data has fewer samples than one batch", "low", open_ended=True)
         if self._scenario.dtype or self._scenario.autocast:
             yield Assumption("the change of precision covers the model's forward; its outputs return to float32")
 

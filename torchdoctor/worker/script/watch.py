@@ -19,6 +19,7 @@ from torchdoctor.worker.script import endings, execution
 from torchdoctor.worker.script.loaders import MIN_PREDICTIONS, Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
+from torchdoctor.worker.script.stand_ins import batches
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.watchers.broadcasts import Broadcasts
 from torchdoctor.worker.script.watchers.capture import Capture
@@ -80,11 +81,13 @@ class Watch(Watcher):
         except BaseException as error:
             if os.getpid() == self._pid:
                 channel.debug(error)
-                self._report(error)
+                self._report(endings.beneath(error))
                 self._end("stopped")
             os._exit(1)
         if os.getpid() == self._pid:
             self.loop.ended = True
+            if not (self.loop.uses.all() or ranks.has_forked) and (missed := endings.missed(None)):
+                channel.send(missed)
             self._publish("finished")
             self._capture.finish()
 
@@ -150,10 +153,14 @@ class Watch(Watcher):
             if any(watcher.explains(error) for watcher in loop.watchers):
                 channel.send(Gap("script-stopped", type(error).__name__, count_of(loop.step, "step")))
                 return
-        if gap := endings.obstacle(error, self._job.target.file, self._job.script):
+        if missed := endings.missed(error):
+            channel.send(missed)
+        gap = endings.obstacle(error, self._job.target.file, self._job.script)
+        is_own = endings.is_own_fault(error, loop) and not batches.capped
+        if gap := gap if is_own or (gap and gap.code in endings.BEYOND_DATA) else endings.misfit(error) or gap:
             channel.send(gap)
             return
         in_a_model = loop.failed_backward or (loop.forward and failed_calls(error))
-        if self._loaders.has_cut and not in_a_model:
+        if self._loaders.has_cut and not in_a_model and not endings.holds_for_any_data(error):
             channel.send(FailedAfterCut())
         channel.send(endings.describe(error, loop, self._sources))

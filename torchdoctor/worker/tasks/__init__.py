@@ -13,6 +13,7 @@ from torchdoctor.worker import channel, devices, guards, probes
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import kernels
 from torchdoctor.worker.providers.guess import vocabulary
+from torchdoctor.worker.script import stand_ins
 from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
 
 _TASKS: dict[str, Callable[[Job], None]] = {
@@ -22,11 +23,13 @@ _TASKS: dict[str, Callable[[Job], None]] = {
     "size": checking.size,
     "run": running.run,
     "capture": running.run,
+    "attempt": running.run,
     "resolve": planning.resolve,
     "trace": planning.trace,
     "trace-script": planning.trace_script,
     "hardware": hardware.describe,
 }
+_BUILD_A_MODEL = ("examine", "train", "size", "resolve", "trace")
 
 
 def warm_up() -> None:
@@ -41,9 +44,12 @@ def perform(job: Job, folder: str) -> None:
     writer, pid = wire.Writer(folder), os.getpid()
     writer.send(wire.Started(pid))
     channel.connect(writer.send)
+    os.chdir(job.script.folder or os.curdir)
     guards.install(folder, job.script)
     devices.equip(job.options)
     spawned.follow(job, folder)
+    if job.task in _BUILD_A_MODEL:
+        stand_ins.install_for_constructors()
     try:
         _TASKS[job.task](job)
     except (Exception, SystemExit) as error:

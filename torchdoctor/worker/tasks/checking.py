@@ -8,6 +8,7 @@ from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.device import Mismatch, Refusal
 from torchdoctor.records.job import Job, Task
+from torchdoctor.records.lessons import WouldGuess
 from torchdoctor.records.progress import Found, Mentioned, OnDevice, Remark, Resolved, Withdrawn
 from torchdoctor.records.reasons import Gap, Unchecked
 from torchdoctor.source import mentions, reading, syntax
@@ -16,10 +17,11 @@ from torchdoctor.worker.analyses import structure
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.providers import resolution
+from torchdoctor.worker.providers import project, resolution
 from torchdoctor.worker.providers.file.building import NotAModel
 from torchdoctor.worker.providers.file.discovery import Discovery
 from torchdoctor.worker.providers.file.session import Session, open_program
+from torchdoctor.worker.script.stand_ins import asking
 from torchdoctor.worker.subject import effort, placement
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tasks.setup import prepare
@@ -77,7 +79,10 @@ def examine(job: Job) -> None:
 def _resolve(job: Job) -> Subject | None:
     subject = resolver = None
     try:
-        subject = (resolver := resolution.Resolver(job)).resolve()
+        subject = (resolver := resolution.Resolver(job, asking.level)).resolve()
+    except project.Unasked as unasked:
+        channel.send(WouldGuess(unasked.scripts))
+        return None
     except resolution.Broken as broken:
         channel.send(failures.describe(broken.error, broken.during))
     except Unchecked as error:

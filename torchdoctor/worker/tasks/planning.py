@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torchdoctor.records.allocations import Traced
 from torchdoctor.records.job import Job
+from torchdoctor.records.lessons import WouldGuess
 from torchdoctor.records.progress import Resolved
 from torchdoctor.records.reasons import CannotPlan, Gap, Unchecked
 from torchdoctor.records.units import MIB
@@ -13,9 +14,11 @@ from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.memory import tracing
-from torchdoctor.worker.providers import flags, hub, resolution
+from torchdoctor.worker.providers import flags, hub, project, resolution
 from torchdoctor.worker.providers.resolution import Broken, Resolver
+from torchdoctor.worker.script import stand_ins
 from torchdoctor.worker.script.memory_trace import ScriptTrace
+from torchdoctor.worker.script.stand_ins import asking
 from torchdoctor.worker.subject import axes
 from torchdoctor.worker.subject.capacity import FIRST_ALLOWANCE
 from torchdoctor.worker.tasks.setup import prepare
@@ -31,7 +34,9 @@ def resolve(job: Job) -> None:
     prepare("cpu", simulate=False, retarget=True)
     channel.stage("reading the file")
     try:
-        subject = Resolver(job).resolve()
+        subject = Resolver(job, asking.level).resolve()
+    except project.Unasked as unasked:
+        channel.send(WouldGuess(unasked.scripts))
     except Unchecked as error:
         channel.send(Gap.of(error.reason, total=True))
     except Broken as broken:
@@ -83,5 +88,6 @@ def _trace_configured(job: Job) -> Traced:
 
 def trace_script(job: Job) -> None:
     _prepare(job, job.script.accelerators, REAL_BYTES)
+    stand_ins.install(job.script, at_any_size=False)
     channel.stage("running the script")
     ScriptTrace(job).run()

@@ -13,9 +13,12 @@ from torchdoctor import system
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Mentioned, OnDevice
 from torchdoctor.records.reasons import Gap
+from torchdoctor.records.stand_ins import VALUES
 from torchdoctor.worker import channel, guards
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.script import execution
+from torchdoctor.worker.script import execution, stand_ins
+from torchdoctor.worker.script.attempt import Attempt
+from torchdoctor.worker.script.learning import Learning
 from torchdoctor.worker.script.ranks import ranks, stand_in_for_nccl
 from torchdoctor.worker.script.watch import Watch
 from torchdoctor.worker.tasks.setup import prepare
@@ -48,7 +51,10 @@ def _watch(job: Job) -> None:
     channel.send(Mentioned((job.device,)))
     if torch.distributed.is_available() and (machine.simulated or job.device == "cpu"):
         stand_in_for_nccl()
-    watch = Watch(job)
+    stand_ins.install(job.script)
+    if not dict(job.script.choices or ()).get(VALUES, True):
+        weightless.ceiling = 0
+    watch = Learning(job) if job.wanted else Attempt(job) if job.task == "attempt" else Watch(job)
     watch.install()
     watch.follow(functools.partial(execution.execute, job.target, job.script.arguments))
     if job.script.allow_writes:

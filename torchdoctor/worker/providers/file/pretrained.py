@@ -1,64 +1,96 @@
-"""Let a model that would download its weights be built with random ones: no probe depends on what they are."""
+"""Let a model whose weights cannot be downloaded be built with random ones."""
 
+import functools
 import importlib
+import inspect
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchdoctor.records.progress import Remark
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.worker import channel, patches
 from torchdoctor.worker.tracing import layers
 
-_REMARK = Remark("pretrained weights were not downloaded: random ones stand in for them")
+Consent = Callable[[str, str, MadeUp], bool]  # told what is missing and what would stand in for it
+RANDOM = "random weights"
+_SMALL = {"num_hidden_layers": 2}
+_NARROW = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+}
+WIDEST = 1024
 
 
-def install() -> None:
+def _remark(what: str, gave: str, _: MadeUp) -> bool:
+    """No probe of `check` depends on what the weights are."""
+    about_weights = "pretrained weights were not downloaded: random ones stand in for them"
+    channel.send(Remark(about_weights if gave == RANDOM else f"`{what}` was not downloaded: {gave} stand in for it"))
+    return True
+
+
+def install(consent: Consent = _remark, at_any_size: bool = False) -> None:
     skipped = []
 
-    def download_nothing(url: str, destination: str, *args: Any, **kwargs: Any) -> None:
-        channel.send(_REMARK)
-        skipped.append(url)
-        torch.save({}, destination)  # into the worker's scratch folder
+    @patches.around(torch.hub, "download_url_to_file")
+    def download(real: Any, url: str, dst: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            real(url, dst, *args, **kwargs)
+        except OSError:
+            if not consent(url, RANDOM, MadeUp.VALUES):
+                raise
+            skipped.append(url)
+            torch.save({}, dst)  # into the worker's scratch folder
 
     @patches.around(nn.Module, "load_state_dict")
     def load_state_dict(real: Any, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         is_stand_in = skipped and not state_dict
         return real(module, state_dict, strict=False) if is_stand_in else real(module, state_dict, *args, **kwargs)
 
-    patches.replace(torch.hub, download_url_to_file=download_nothing)
-    patches.when_imported("timm.models._builder", _patch_timm)
-    patches.when_imported("transformers.configuration_utils", _patch_configs)
-    patches.when_imported("transformers.modeling_utils", _patch_models)
+    patches.when_imported("timm.models._builder", functools.partial(_patch_timm, consent))
+    patches.when_imported("transformers.configuration_utils", functools.partial(_patch_configs, consent, at_any_size))
+    patches.when_imported("transformers.modeling_utils", functools.partial(_patch_models, consent))
 
 
-def _as_if_loaded(model: nn.Module) -> nn.Module:
-    channel.send(_REMARK)
-    return layers.mark_loaded(model)
+def _patch_timm(consent: Consent, builder: Any) -> None:
+    @patches.around(builder, "load_pretrained")
+    def load_pretrained(real: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        try:
+            real(model, *args, **kwargs)
+        except (OSError, RuntimeError):
+            if not consent(getattr(model, "pretrained_cfg", {}).get("architecture", "weights"), RANDOM, MadeUp.VALUES):
+                raise
+        layers.mark_loaded(model)
 
 
-def _patch_timm(builder: Any) -> None:
-    patches.replace(builder, load_pretrained=lambda model, *args, **kwargs: _as_if_loaded(model))
-
-
-def _patch_configs(module: Any) -> None:
+def _patch_configs(consent: Consent, at_any_size: bool, module: Any) -> None:
     read = module.PretrainedConfig.get_config_dict.__func__
 
     def get_config_dict(kind: type, name: Any, **kwargs: Any) -> Any:
         try:
             return read(kind, name, **kwargs)
         except OSError:
-            if os.path.exists(name) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)):
+            is_on_the_hub = not os.path.exists(name) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name))
+            if config := is_on_the_hub and _documented_config(str(name)):
+                gave, level = f"the defaults of `{type(config).__name__}`", MadeUp.VALUES
+            elif config := at_any_size and _small_config(kind, str(name)):
+                gave, level = f"a `{type(config).__name__}` of two layers", MadeUp.SIZES
+            elif is_on_the_hub:
+                hint = f"run `hf download {name} config.json`"
+                raise OSError(f"the architecture of `{name}` is not on this machine: {hint}") from None
+            if not config or not consent(str(name), gave, level):
                 raise
-        if (config := _documented_config(str(name))) is None:
-            raise OSError(f"the architecture of `{name}` is not on this machine: run `hf download {name} config.json`")
-        channel.send(Remark(f"`{name}` was not downloaded: the defaults of `{type(config).__name__}` stand in for it"))
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
-            return read(kind, folder, **kwargs)
+            return read(kind, folder, **kwargs | {"subfolder": ""})
 
     patches.replace(module.PretrainedConfig, get_config_dict=classmethod(get_config_dict))
 
@@ -72,20 +104,38 @@ def _documented_config(name: str) -> Any:
     return None
 
 
-def _patch_models(module: Any) -> None:
+def _small_config(kind: Any, name: str) -> Any:
+    """Of the family that the class belongs to, or that the checkpoint is named after."""
+    classes = importlib.import_module("transformers").CONFIG_MAPPING
+    family = kind.model_type or max((key for key in classes.keys() if key in name.lower()), key=len, default=None)  # noqa: SIM118
+    if family not in classes:
+        return None
+    usual = classes[family]()
+    sizes = _SMALL | (_NARROW if getattr(usual, "hidden_size", 0) > WIDEST else {})
+    return classes[family](**{key: size for key, size in sizes.items() if hasattr(usual, key)})
+
+
+def _patch_models(consent: Consent, module: Any) -> None:
     load = module.PreTrainedModel.from_pretrained.__func__
 
-    def from_pretrained(kind: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        name = pretrained_model_name_or_path
         try:
             return load(kind, name, *args, **kwargs)
         except OSError:
-            if kwargs.get("quantization_config"):  # its layers would be of another kind
+            # Quantised layers would be of another kind.
+            if kwargs.get("quantization_config") or not consent(f"the weights of {name}", RANDOM, MadeUp.VALUES):
                 raise
         chosen = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype", "attn_implementation") if key in kwargs}
         config = kwargs.pop("config", None)
+        own = {}
         if not isinstance(config, kind.config_class):
             config, _ = kind.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
+        else:
+            own = {key: value for key, value in kwargs.items() if key in inspect.signature(kind.__init__).parameters}
         chosen = {key: value for key, value in chosen.items() if value != "auto"}
-        return _as_if_loaded(kind._from_config(config, **chosen)).eval()
+        return layers.mark_loaded(
+            kind(config, *args, **own) if args else kind._from_config(config, **chosen, **own)
+        ).eval()
 
     patches.replace(module.PreTrainedModel, from_pretrained=classmethod(from_pretrained))

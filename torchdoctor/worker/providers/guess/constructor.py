@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from torchdoctor.records.job import StandIn
+from torchdoctor.records.job import Placeholder
 from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.source.call_sites import Project
 from torchdoctor.source.uses import Uses
@@ -68,7 +68,7 @@ class Guesses:
                 yield guess
 
     @property
-    def stand_ins(self) -> dict[StandIn, bool]:
+    def placeholders(self) -> dict[Placeholder, bool]:
         return {"weights": self._lessons.without_weights, "number": bool(self._last and self._last.is_arbitrary)}
 
     def _stated(self) -> dict[str, Any]:
