@@ -22,4 +22,5 @@ class Lesson(Observation):
     values: tuple[str, ...]
     at: Span | None
     is_exact: bool = True  # every value could be spelt, and no size in it may have come from a stand-in
-    raised: str | None = None  # the type of the exception that the script ended with, if that was its own fault
+    raised: str | None = None  # the type of the exception that the script ended with
+    is_filled: bool = False  # by then, every parameter had been written to

@@ -1,5 +1,6 @@
 """A project's training scripts, and how its README starts them."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -76,5 +77,6 @@ def documented(script: str) -> Iterator[tuple[str, tuple[str, ...]]]:
             rf"\bpython[\d.]* +(?:-u +)?((?:\S*/)?{re.escape(Path(script).name)})([^\n`#|&>]*)", text
         ):
             folder = next((str(each) for each in above if os.path.normpath(each / path) == script), None)
-            if folder and not _PLACEHOLDER.search(rest.strip()) and rest.count('"') % 2 == rest.count("'") % 2 == 0:
-                yield folder, tuple(shlex.split(rest.replace("\\", "/")))
+            if folder and not _PLACEHOLDER.search(rest.strip()):
+                with contextlib.suppress(ValueError):  # a quote that is never closed
+                    yield folder, tuple(shlex.split(rest.replace("\\", "/")))

@@ -56,6 +56,8 @@ class Search:
     def has_helped(self) -> bool:
         """Whether the script failed for want of data. Otherwise its own failure is the thing to report."""
         missed, best = self._missed, self.best
+        if missed and missed.is_cause and best.reach.is_done and not best.stand_ins:
+            return best.reach.steps > 0  # it wants the file later than an attempt goes
         if not best.stand_ins or missed is None:
             return bool(best.stand_ins)
         if missed.is_cause:

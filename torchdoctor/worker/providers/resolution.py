@@ -44,6 +44,10 @@ class Broken(Exception):
         self.error, self.during = error, during
 
 
+class _OnlyInASlice(Exception):
+    """The file's own call fails here, and not when the whole script is run."""
+
+
 def load(job: Job, fits: bool) -> Subject:
     """Follow a recipe that another job has worked out."""
     builder, recipe = Builder(job.target, open_program(job.target)), replace(job.recipe, fits=fits)
@@ -146,6 +150,14 @@ class Resolver:
             self._lessons[is_forward] = project.lesson(self._job, is_forward, bool(self.builder.candidate.call))
         return self._lessons[is_forward]
 
+    def _script_gets_past(self, error: BaseException, is_forward: bool) -> bool:
+        """Then it came of running only some of the file's statements."""
+        return (taught := self._lesson(is_forward)) is not None and taught.raised != type(error).__name__
+
+    def is_filled_by_script(self) -> bool:
+        """Some scripts initialise every parameter themselves, once the model is built."""
+        return (taught := self._lesson(is_forward=False)) is not None and taught.is_filled
+
     def _as_taught(self, taught: Lesson, callee: Any) -> Iterator[tuple[str, tuple[Given, ...]]]:
         """What could not be spelt is guessed. If the whole does not run, it is as though it had never been tried."""
         rest = next(
@@ -199,6 +211,7 @@ class Resolver:
         is_ours |= bool(environment.unset_options) and "NoneType" in str(cause)
         is_ours |= self.builder.candidate.call is None and certainty.reads_imported_settings(cause)
         by_itself = in_the_model and not is_ours and not self._is_from_another_statement(cause)
+        by_itself = by_itself and not self._script_gets_past(cause, is_forward=False)
         if not failures.is_of_the_machine(cause) and (by_itself or isinstance(cause, MemoryError)):
             self._report(given)
             raise Broken(cause, "construction")
@@ -230,7 +243,10 @@ class Resolver:
                 channel.send(Remark("the inputs of the file's own call could not be made", why))
             else:
                 stated = Given("input", inputs.describe(), "file", example.span(self.builder))
-                return self._try_stated(subject, inputs, (*given, stated))
+                try:
+                    return self._try_stated(subject, inputs, (*given, stated))
+                except _OnlyInASlice:
+                    subject.reset()
         is_as_in_the_script = self._is_taught or not self._init_guessed
         taught = self._lesson(is_forward=True) if is_as_in_the_script else None
         if taught and (found := self._try_taught(subject, taught, given)):
@@ -278,6 +294,8 @@ class Resolver:
             if self._guesses:
                 self._guesses.fit(trial.requirements)
             return None
+        if given[-1].source == "file" and self._script_gets_past(cause, is_forward=True):
+            raise _OnlyInASlice
         self._report(given)
         if failures.is_of_the_machine(cause) or cause is not error or self._is_from_another_statement(cause):
             raise Unchecked(Reason("forward-failed", cause=failures.reason(cause)))

@@ -98,10 +98,10 @@ class Speller:
             return (
                 "{" + ", ".join(f"{self._value(k, depth)}: {self._value(v, depth + 1)}" for k, v in known.items()) + "}"
             )
-        if dataclasses.is_dataclass(value) and type(value).__module__ != "__main__":
+        if dataclasses.is_dataclass(type(value)) and type(value).__module__ != "__main__":
             fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
             return f"{_named(type(value))}({', '.join(self.keywords(fields, depth))})"
-        if hasattr(value, "to_diff_dict"):  # a configuration of transformers
+        if hasattr(type(value), "to_diff_dict"):  # a configuration of transformers
             return f"{_named(type(value))}(**{value.to_diff_dict()!r})"
         names = [str(key) for key in value] if isinstance(value, Mapping) else dir(value)
         fields = {

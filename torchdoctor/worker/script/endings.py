@@ -24,7 +24,7 @@ from torchdoctor.worker.blame.requirements import requirements_of
 from torchdoctor.worker.devices.machine import Unsimulated
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.script.loop import Forward, Loop
-from torchdoctor.worker.script.stand_ins import asking
+from torchdoctor.worker.script.stand_ins import arguments, asking
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call, is_loss
@@ -68,8 +68,8 @@ def refused_arguments(error: BaseException) -> Gap | None:
 
 
 def _refusal(error: BaseException) -> str | None:
-    if hasattr(error, "format_message") and _raised_in(error) in _HANDLERS:  # click's
-        return " ".join(error.format_message().split())
+    if arguments.refusals and _raised_in(error) == "click":
+        return arguments.refusals[-1]
     if type(error).__name__ in ("MissingMandatoryValue", "ConfigCompositionException", "OverrideParseException"):
         return failures.text_of(error)
     frames = (frame for frame in sites.frames_of(error) if frame.f_globals.get("__name__") == "argparse")

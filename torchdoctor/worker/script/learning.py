@@ -19,6 +19,7 @@ from torchdoctor.records.lessons import Lesson
 from torchdoctor.records.stand_ins import BATCH_CAP, Attempted, MadeUp
 from torchdoctor.source import folders, reading
 from torchdoctor.worker import channel, patches
+from torchdoctor.worker.analyses.uninitialised import Unfilled
 from torchdoctor.worker.providers import spelling
 from torchdoctor.worker.script.attempt import Attempt
 from torchdoctor.worker.script.loop import Backward, Forward
@@ -39,14 +40,16 @@ class Learning(Attempt):
         self._lines_wanted = {(target.at.file, target.at.line): _key(target) for target in job.wanted if target.at}
         self._names = {name for _, name in self._wanted}
         self._arguments = WeakIdKeyDictionary()  # of each module of the user's
-        self._made = WeakIdKeyDictionary()  # each wanted model, and the names that it is wanted by
+        self._made: dict[nn.Module, list[Key]] = {}  # each wanted model, and the names that it is wanted by
         self._lessons: dict[tuple[Key, bool], Lesson] = {}
         self._called: set[Key] = set()
         self._files: set[str] = set()
+        self._unfilled = Unfilled(poison=False)
 
     def install(self) -> None:
         """Nobody asked for this script to be run, so it starts no program, which the guards would not reach."""
         super().install()
+        self.loop.attach(self._unfilled)
         patches.replace(os, system=lambda _: 0)
         patches.around(subprocess.Popen, "__init__")(_refuse_the_projects)
         sys.path.append(str(folders.project_of(self._job.target.file)))
@@ -58,23 +61,21 @@ class Learning(Attempt):
         if name in ("__init__", "forward", "training_step") and isinstance(module := _receiver(frame), nn.Module):
             with channel.tolerating(), unobserved():
                 (self._building if name == "__init__" else self._calling)(module, frame)
-        elif key := self._wanted_as(frame.f_code.co_filename, name, frame):
-            return self._until_it_returns(key, _arguments(frame), frame)
+        elif keys := self._wanted_as(frame.f_code.co_filename, name, frame):
+            return self._until_it_returns(keys, _arguments(frame), frame)
         return follow
 
-    def _wanted_as(self, file: str, name: str, frame: FrameType) -> Key | None:
-        if name in self._names and (key := (os.path.realpath(file), name)) in self._wanted:
-            return key
-        return (
-            self._lines_wanted.get((frame.f_back.f_code.co_filename, frame.f_back.f_lineno)) if frame.f_back else None
-        )
+    def _wanted_as(self, file: str, name: str, frame: FrameType) -> list[Key]:
+        own = (os.path.realpath(file), name) if name in self._names else None
+        by_line = frame.f_back and self._lines_wanted.get((frame.f_back.f_code.co_filename, frame.f_back.f_lineno))
+        return [key for key in self._wanted if key in (own, by_line)] if own or by_line else []
 
-    def _until_it_returns(self, key: Key, arguments: dict[str, Any], start: FrameType) -> Any:
+    def _until_it_returns(self, keys: list[Key], arguments: dict[str, Any], start: FrameType) -> Any:
         def note(frame: FrameType, event: str, result: Any) -> Any:
             self._note_line(frame)
             if event == "return" and isinstance(result, nn.Module):
                 with channel.tolerating(), unobserved():
-                    self._built(key, result, arguments, start)
+                    self._built(keys, result, arguments, start)
             return note
 
         return note
@@ -84,11 +85,10 @@ class Learning(Attempt):
         if module not in self._arguments:  # else it is the constructor of a base class
             self._arguments[module] = dict(list(_arguments(frame).items())[1:])
             file = getattr(sys.modules.get(type(module).__module__), "__file__", frame.f_code.co_filename)
-            if key := self._wanted_as(file, type(module).__name__, frame):
-                self._built(key, module, self._arguments[module], frame)
+            self._built(self._wanted_as(file, type(module).__name__, frame), module, self._arguments[module], frame)
 
-    def _built(self, key: Key, module: nn.Module, arguments: dict[str, Any], frame: FrameType) -> None:
-        if (key, False) not in self._lessons:
+    def _built(self, keys: list[Key], module: nn.Module, arguments: dict[str, Any], frame: FrameType) -> None:
+        for key in (key for key in keys if (key, False) not in self._lessons):
             self._made.setdefault(module, []).append(key)
             files = {*self._files, key[0], *_imported_beside(frame)}
             speller = spelling.Speller(
@@ -123,8 +123,11 @@ class Learning(Attempt):
         self._end(Attempted(self._reach(is_done=True)))
 
     def _send(self, attempted: Attempted) -> NoReturn:
-        raised = attempted.failure.subject if attempted.is_final and attempted.failure else None
-        lessons = tuple(replace(lesson, raised=raised) for lesson in self._lessons.values())
+        raised = attempted.failure.subject if attempted.failure else None
+        filled = {key for module, keys in self._made.items() if not list(self._unfilled.mend(module)) for key in keys}
+        lessons = tuple(
+            replace(each, raised=raised, is_filled=key in filled) for (key, _), each in self._lessons.items()
+        )
         builds_others = self.loop.updates.optimizers and not lessons
         super()._send(replace(attempted, lessons=lessons, is_final=attempted.is_final or bool(builds_others)))
 

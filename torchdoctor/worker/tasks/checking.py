@@ -80,6 +80,8 @@ def _resolve(job: Job) -> Subject | None:
     subject = resolver = None
     try:
         subject = (resolver := resolution.Resolver(job, asking.level)).resolve()
+        if resolver.builder.uninitialised and resolver.is_filled_by_script():
+            resolver.builder.uninitialised.clear()
     except project.Unasked as unasked:
         channel.send(WouldGuess(unasked.scripts))
         return None

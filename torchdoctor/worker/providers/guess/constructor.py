@@ -294,9 +294,10 @@ class _Guesser:
         if not (uses.keys or uses.attributes) or self._depth >= MAX_NESTING:
             return None
         self._depth += 1
-        fields = {key: self._value(key, "", self._file_tree, namespace) for key in uses.keys or uses.attributes}
+        attributes = [key for key in uses.attributes if not (uses.keys and hasattr(dict, key))]
+        fields = {key: self._value(key, "", self._file_tree, namespace) for key in (*uses.keys, *attributes)}
         self._depth -= 1
-        if uses.keys:
+        if not attributes or not all(str(key).isidentifier() for key in fields):
             return "{" + ", ".join(f"{key!r}: {value}" for key, value in fields.items()) + "}"
         return f"namespace({', '.join(f'{key}={value}' for key, value in fields.items())})"
 

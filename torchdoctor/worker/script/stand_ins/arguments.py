@@ -18,6 +18,7 @@ _DESCRIBED = re.compile(r"\b(path|directory|folder)\b", re.I)
 _SETTINGS = re.compile(r"config|cfg|ya?ml|conf\b|\bopts?\b|hparams", re.I)
 _WEIGHTS = re.compile(r"resume|checkpoint|ckpt|pretrain|load|weight|restore", re.I)
 numbers: set[int] = set()  # among the script's options: some are sizes of its data
+refusals: list[str] = []  # by click, which exits with no word of them
 
 
 def install() -> None:
@@ -84,6 +85,11 @@ def _patch_click(click: Any) -> None:
             if not (is_path and (path := _path_for(max(parameter.opts, key=len)))):
                 raise
         return real(parameter, context, path)
+
+    @patches.around(click.UsageError, "show")
+    def show(real: Any, error: Any, *args: Any, **kwargs: Any) -> None:
+        refusals.append(" ".join(error.format_message().split()))
+        real(error, *args, **kwargs)
 
     @patches.around(click.Path, "convert")
     def convert(real: Any, kind: Any, value: Any, *rest: Any) -> Any:
