@@ -22,5 +22,7 @@ class Lesson(Observation):
     values: tuple[str, ...]
     at: Span | None
     is_exact: bool = True  # every value could be spelt, and no size in it may have come from a stand-in
+    kept: tuple[tuple[str, bytes], ...] = ()  # what no text could make again, pickled, for `from_script(name)`
+    folder: str = ""  # the script's, from which its modules are imported
     raised: str | None = None  # the type of the exception that the script ended with
     is_filled: bool = False  # by then, every parameter had been written to

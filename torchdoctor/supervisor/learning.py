@@ -32,7 +32,9 @@ def results(pool: Pool, progress: Callable[[str], None]) -> Iterator[tuple[Job, 
         if not interrupts.requested.is_set():
             known |= _learn({start for start in due.values() if start not in known}, starts, pool, progress)
         for job, start in due.items():
-            lessons[job] = max(lessons[job], known.get(start, ()), key=lambda taught: len(_about(taught, job)))
+            lessons[job] = max(
+                lessons[job], known.get(start, ()), key=lambda taught: (len(_about(taught, job)), len(taught))
+            )
     for job, taught in lessons.items():
         pool.submit(replace(job, lessons=taught))
     yield from pool.results()

@@ -109,7 +109,6 @@ class Search:
         choices, debt, started = self._running
         self._spent += (time.monotonic() - started) * bool(self._tried)  # the first waits for the imports
         self._tried[choices] = attempted
-        open("/tmp/search.log","a").write(f"{self._job.target.file.split('/')[4 if 'corpus' in self._job.target.file else -2]} {self._spent:.0f}s {tuple(map(int,attempted.reach))} {[(k[-45:],v) for k,v in choices]} {attempted.failure and (attempted.failure.code, attempted.failure.subject, attempted.failure.detail[:150], attempted.failure.at and (attempted.failure.at.file[-25:], attempted.failure.at.line))}\n")  # DEBUG  # fmt: skip  # noqa
         is_the_same_end = attempted.failure == self.best.failure and attempted.reach[:-1] == self.best.reach[:-1]
         is_better = attempted.is_final if is_the_same_end else attempted.reach > self.best.reach
         if is_better or len(self._tried) == 1:

@@ -24,7 +24,6 @@ from torchdoctor.worker.blame.requirements import requirements_of
 from torchdoctor.worker.providers import flags, project
 from torchdoctor.worker.providers.file import environment, examples
 from torchdoctor.worker.providers.file.building import CONVENTION, Builder, NotAModel
-from torchdoctor.worker.providers.file.session import open_program
 from torchdoctor.worker.providers.guess import certainty
 from torchdoctor.worker.providers.guess.constructor import WITHOUT_WEIGHTS, Guesses
 from torchdoctor.worker.providers.guess.search import Outcome, Search, furthest
@@ -50,7 +49,7 @@ class _OnlyInASlice(Exception):
 
 def load(job: Job, fits: bool) -> Subject:
     """Follow a recipe that another job has worked out."""
-    builder, recipe = Builder(job.target, open_program(job.target)), replace(job.recipe, fits=fits)
+    builder, recipe = Builder(job), replace(job.recipe, fits=fits)
     subject = _subject(builder, builder.build(recipe.init, fits), job.options, recipe)
     if recipe.inputs is None:
         example = examples.find(builder)
@@ -78,16 +77,17 @@ class Resolver:
 
     def __init__(self, job: Job, is_made_up: Callable[[], object]) -> None:
         """`is_made_up` tells whether a stand-in has answered a constructor's read."""
-        self._job, self._is_made_up = job, is_made_up
-        self.builder, self._options = Builder(job.target, open_program(job.target)), job.options
+        self._is_made_up = is_made_up
+        self.builder, self._options = Builder(job), job.options
         self._refused: list[BaseException] = []  # by the constructor
         self._attempts: list[list[Outcome]] = []
         self.model: nn.Module | None = None
         self._givens: list[tuple[Given, ...]] = []
         self._guesses: Guesses | None = None
         self._first_tried: tuple[Given, ...] = ()
-        self._init_guessed = self._as_written = self._is_taught = False
-        self._lessons: dict[bool, Lesson | None] = {}
+        self._init_guessed = self._as_written = False
+        self._lessons = project.Lessons(job, bool(self.builder.candidate.call))
+        self._taught: list[Lesson] = []  # those that the present attempt follows
 
     def resolve(self) -> Subject:
         deadline = time.process_time() + SECONDS_IN_ALL
@@ -132,7 +132,7 @@ class Resolver:
             raise NotAModel(f"`{builder.candidate.name}` is a {type(callee).__name__}, not a model")
         is_open = not (flag or builder.follows_convention or isinstance(callee, nn.Module))
         is_open &= not self._options.inputs or bool(signatures.required(callee))
-        if is_open and (taught := self._lesson(is_forward=False)) and taught.values:
+        if is_open and (taught := self._lessons.best(callee, is_forward=False)) and taught.values:
             yield from self._as_taught(taught, callee)
         self._guesses = None if isinstance(callee, nn.Module) else Guesses(callee, known, builder.target.file)
         for guess in self._guesses or [""]:
@@ -145,30 +145,23 @@ class Resolver:
                 given + guessed or (Given("init", (), "defaults"),),
             )
 
-    def _lesson(self, is_forward: bool) -> Lesson | None:
-        if is_forward not in self._lessons:
-            self._lessons[is_forward] = project.lesson(self._job, is_forward, bool(self.builder.candidate.call))
-        return self._lessons[is_forward]
-
     def _script_gets_past(self, error: BaseException, is_forward: bool) -> bool:
         """Then it came of running only some of the file's statements."""
-        return (taught := self._lesson(is_forward)) is not None and taught.raised != type(error).__name__
+        return (taught := self._lessons.own(is_forward)) is not None and taught.raised != type(error).__name__
 
     def is_filled_by_script(self) -> bool:
         """Some scripts initialise every parameter themselves, once the model is built."""
-        return (taught := self._lesson(is_forward=False)) is not None and taught.is_filled
+        return (taught := self._lessons.own(is_forward=False)) is not None and taught.is_filled
 
     def _as_taught(self, taught: Lesson, callee: Any) -> Iterator[tuple[str, tuple[Given, ...]]]:
         """What could not be spelt is guessed. If the whole does not run, it is as though it had never been tried."""
-        rest = next(
-            iter(Guesses(callee, {value.partition("=")[0] for value in taught.values}, self.builder.target.file))
-        )
-        self._init_guessed, self._is_taught = True, True
+        rest = next(iter(Guesses(callee, set(map(project.name_of, taught.values)), self.builder.target.file)))
+        self._init_guessed, self._taught = True, [taught]
         yield (
             ", ".join((*taught.values, *filter(None, [rest]))),
             (project.given(taught), Given("init", (rest,), "guess"))[: 1 + bool(rest)],
         )
-        self._is_taught, self._first_tried, self.model = False, (), None
+        self._taught, self._first_tried, self.model = [], (), None
         for kept in self._refused, self._attempts, self._givens:
             kept.clear()
 
@@ -180,9 +173,10 @@ class Resolver:
             subject.use(flags.inputs(subject.model, taught.values))
             effort.choose_batch(subject)
             if attempt(subject.model.train(), subject.inputs).is_finite:
+                self._taught.append(taught)
                 return self._accept(subject, given)
-        built = self._lesson(is_forward=False)
-        is_own = taught.is_exact and built and built.is_exact and (self._is_taught or not built.values)
+        built = self._lessons.own(is_forward=False)
+        is_own = taught.is_exact and built and built.is_exact and (self._taught or not built.values)
         if (
             failed
             and is_own
@@ -247,8 +241,8 @@ class Resolver:
                     return self._try_stated(subject, inputs, (*given, stated))
                 except _OnlyInASlice:
                     subject.reset()
-        is_as_in_the_script = self._is_taught or not self._init_guessed
-        taught = self._lesson(is_forward=True) if is_as_in_the_script else None
+        is_as_in_the_script = self._taught or not self._init_guessed
+        taught = self._lessons.best(model.forward, is_forward=True) if is_as_in_the_script else None
         if taught and (found := self._try_taught(subject, taught, given)):
             return found
         channel.stage("running forward on guessed inputs")
@@ -267,9 +261,10 @@ class Resolver:
 
     def _accept(self, subject: Subject, given: tuple[Given, ...]) -> Subject:
         self._report(given)
-        is_inexact = any(each and not each.is_exact for each in self._lessons.values())
-        if is_inexact := is_inexact and any(each.source == "script" for each in given):
-            channel.send(Remark("what the script takes from its data, such as a number of classes, may be made up"))
+        if is_inexact := not all(each.is_exact for each in self._taught):
+            channel.send(
+                Remark("what was taken from the script is partly made up, as is any size that comes from missing data")
+            )
         if is_inexact or self._is_made_up():
             channel.send(Guessing())
         placeholders: dict[Placeholder, bool] = {

@@ -2,23 +2,30 @@
 
 import dataclasses
 import inspect
+import io
 import math
+import operator
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import nn
 
 from torchdoctor.records.inputs import TensorSpec
+from torchdoctor.records.units import MIB
+from torchdoctor.worker import channel
+from torchdoctor.worker.devices.machine import HOST
 from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.storages import dtype_name, facts
 
 MOST_ITEMS, MOST_NESTED = 64, 6
+LARGEST_KEPT = 16 * MIB
 Arguments = Callable[[Any], dict[str, Any] | None]  # that a module of the user's was built with
 
 
@@ -31,6 +38,7 @@ class Speller:
         """`read` holds every name that the models' code uses. Settings have many more, which are left out."""
         self._read, self._arguments_of = read, arguments_of
         self.is_exact = True
+        self.kept: dict[str, bytes] = {}
 
     def keywords(self, values: Mapping[str, Any], depth: int = 0) -> list[str]:
         spelt = []
@@ -39,6 +47,9 @@ class Speller:
                 spelt.append(f"{name}={self._value(value, depth + 1)}")
             except Unspellable:
                 self.is_exact = False
+                if pickled := _pickled(value):
+                    self.kept[label := name if name not in self.kept else f"{name}{len(self.kept)}"] = pickled
+                    spelt.append(f"{name}=from_script({label!r})")
         return spelt
 
     def _value(self, value: Any, depth: int) -> str:
@@ -48,7 +59,7 @@ class Speller:
         if isinstance(value, torch.device):
             return "torch.device('cuda')"  # whichever is probed
         if isinstance(value, str | os.PathLike):
-            return repr("".join(os.fspath(value)))
+            return repr("cuda" if value == "cpu" else "".join(os.fspath(value)))
         if value is None or type(value) in (bool, int, float, range) or isinstance(value, torch.dtype):
             return repr(value) if not isinstance(value, float) or math.isfinite(value) else f"float('{value}')"
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -71,7 +82,7 @@ class Speller:
             f"torch.rand({shape})" if tensor.is_floating_point() else f"torch.randint({int(tensor.max()) + 1}, {shape})"
         )
         made += f".to({tensor.dtype})" * (tensor.dtype not in (torch.float32, torch.int64))
-        return made + ".numpy()" * isinstance(value, np.ndarray)
+        return made + (".numpy()" if isinstance(value, np.ndarray) else ".cuda()" * _is_on_device(value))
 
     def _module(self, module: nn.Module, depth: int) -> str:
         if (arguments := self._arguments_of(module)) is not None:
@@ -110,9 +121,30 @@ class Speller:
         if isinstance(value, Mapping) and len(value) > MOST_ITEMS and len(fields) < MOST_ITEMS // 16:  # a vocabulary
             self.is_exact = False
             return f"{{str(n): n for n in range({len(value)})}}"
-        if not (fields := {name: each for name, each in fields.items() if not inspect.ismethod(each)}):
+        has_behaviour = not isinstance(value, Mapping) and any(map(inspect.ismethod, fields.values()))
+        if not fields or (has_behaviour and _pickled(value)):
             raise Unspellable
+        fields = {name: each for name, each in fields.items() if not inspect.ismethod(each)}
         return f"namespace({', '.join(self.keywords(fields, depth))})"
+
+
+def _is_on_device(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu or facts(tensor).device != HOST
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A simulated device is no part of a tensor's pickle."""
+        if type(value) is torch.Tensor and _is_on_device(value):
+            return operator.methodcaller("cuda"), (value.detach().clone(),)
+        return super().reducer_override(value)
+
+
+def _pickled(value: Any) -> bytes | None:
+    with channel.tolerating():
+        _Pickler(stream := io.BytesIO()).dump(value)
+        return stream.getvalue() if stream.tell() <= LARGEST_KEPT else None
+    return None
 
 
 def _field(owner: Any, name: str) -> Any:

@@ -24,7 +24,7 @@ from torchdoctor.worker.blame.requirements import requirements_of
 from torchdoctor.worker.devices.machine import Unsimulated
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.script.loop import Forward, Loop
-from torchdoctor.worker.script.stand_ins import arguments, asking
+from torchdoctor.worker.script.stand_ins import arguments, asking, last_resort
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Call, is_loss
@@ -113,9 +113,16 @@ def misfit(error: BaseException) -> Gap | None:
 
 def missed(error: BaseException | None) -> Missed | None:
     """What the script looked for in vain, if its end may have come of that. With no error, it never ran a model."""
-    if not asking.missed or asking.state.may_answer or (error and holds_for_any_data(error)):
+    if asking.state.may_answer or (error and holds_for_any_data(error)):
         return None
     places = sites.raised_at(error) if error else []
+    if not asking.missed:  # a reader that has no stand-in leaves only the last resort
+        is_unread = error is not None and places and last_resort.offer(error)
+        return (
+            Missed("its data", places[0].span, False, failures.reason(error), _imports())
+            if error and is_unread
+            else None
+        )
     is_in_a_model = bool(error and failed_modules(error))
     needed = [request for request in asking.missed.values() if not (request.is_optional or is_in_a_model)]
     if places and isinstance(error, AssertionError | SystemExit | OSError):  # the script's own check

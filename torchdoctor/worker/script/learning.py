@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
@@ -85,16 +86,19 @@ class Learning(Attempt):
         if module not in self._arguments:  # else it is the constructor of a base class
             self._arguments[module] = dict(list(_arguments(frame).items())[1:])
             file = getattr(sys.modules.get(type(module).__module__), "__file__", frame.f_code.co_filename)
-            self._built(self._wanted_as(file, type(module).__name__, frame), module, self._arguments[module], frame)
+            keys = self._wanted_as(file, type(module).__name__, frame)
+            if not keys and not _is_a_part(frame):  # models that a script picks among are built and called alike
+                keys = [(os.path.realpath(file), type(module).__name__)]
+            self._built(keys, module, self._arguments[module], frame)
 
     def _built(self, keys: list[Key], module: nn.Module, arguments: dict[str, Any], frame: FrameType) -> None:
         for key in (key for key in keys if (key, False) not in self._lessons):
             self._made.setdefault(module, []).append(key)
-            files = {*self._files, key[0], *_imported_beside(frame)}
+            files = {*self._files, *(file for file, _ in self._wanted), *_imported_beside(frame)}
             speller = spelling.Speller(
                 {word for file in files for word in re.findall(r"\w+", _text(file))}, self._arguments.get
             )
-            self._learn(key, False, speller.keywords(arguments), frame, speller.is_exact)
+            self._learn(key, False, speller.keywords(arguments), frame, speller.is_exact, speller.kept)
 
     def _calling(self, module: Any, frame: FrameType) -> None:
         is_entry = frame.f_code.co_name == "forward" or not sites.is_users(layers.file_of(module))
@@ -104,16 +108,21 @@ class Learning(Attempt):
             batch = (cap, batches.capped[0]) if batches.capped else None
             given = list(_arguments(frame).items())[1:]
             specs = [str(InputSpec(name, spelling.input_of(name, value, batch))) for name, value in given]
-            self._learn(key, True, specs, frame, True)
+            self._learn(key, True, specs, frame, True, {})
 
-    def _learn(self, key: Key, is_forward: bool, values: list[str], frame: FrameType, is_exact: bool) -> None:
+    def _learn(
+        self, key: Key, is_forward: bool, values: list[str], frame: FrameType, is_exact: bool, kept: dict[str, bytes]
+    ) -> None:
         caller = sites.user_frame(frame.f_back)
         at = sites.site_of(caller).span if caller else None
         is_exact = is_exact and asking.level() < MadeUp.SIZES
-        self._lessons[key, is_forward] = Lesson(*key, is_forward, tuple(values), at, is_exact)
+        self._lessons[key, is_forward] = Lesson(
+            *key, is_forward, tuple(values), at, is_exact, tuple(kept.items()), os.path.dirname(self._job.target.file)
+        )
 
     def forward_done(self, forward: Forward, output: Any) -> None:
-        if self._called.issuperset(key for key, _ in self._lessons) or self._forwards > MOST_FORWARDS:
+        built = {key for keys in self._made.values() for key in keys}
+        if self._called.issuperset(built & self._wanted or built) or self._forwards > MOST_FORWARDS:
             self._end(Attempted(self._reach(is_done=True)))
 
     def backward_starting(self, backward: Backward) -> None:
@@ -128,8 +137,12 @@ class Learning(Attempt):
         lessons = tuple(
             replace(each, raised=raised, is_filled=key in filled) for (key, _), each in self._lessons.items()
         )
-        builds_others = self.loop.updates.optimizers and not lessons
-        super()._send(replace(attempted, lessons=lessons, is_final=attempted.is_final or bool(builds_others)))
+        super()._send(replace(attempted, lessons=lessons))
+
+
+def _is_a_part(constructor: FrameType) -> bool:
+    outer = (frame for frame, _ in traceback.walk_stack(constructor.f_back) if frame.f_code.co_name == "__init__")
+    return any(isinstance(_receiver(frame), nn.Module) for frame in outer)
 
 
 def _key(target: Target) -> Key:

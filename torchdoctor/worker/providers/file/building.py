@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdoctor.records.job import Target
+from torchdoctor.records.job import Job
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.progress import Remark
 from torchdoctor.records.reasons import Reason, Unchecked
 from torchdoctor.source import reading, syntax
-from torchdoctor.source.program import Program
 from torchdoctor.worker import channel, patches
 from torchdoctor.worker.analyses.uninitialised import Unfilled
-from torchdoctor.worker.providers import flags
+from torchdoctor.worker.providers import flags, project
 from torchdoctor.worker.providers.file.discovery import Candidate, Discovery, unchained
-from torchdoctor.worker.providers.file.session import Session, impatient
+from torchdoctor.worker.providers.file.session import Session, impatient, open_program
 from torchdoctor.worker.subject import capacity, signatures
 from torchdoctor.worker.tracing import layers, sites
 from torchdoctor.worker.tracing.storages import ledger
@@ -35,8 +34,9 @@ class NotAModel(Unchecked):
 class Builder:
     """Each `build` starts from a fresh namespace, so that nothing a probe did is carried over."""
 
-    def __init__(self, target: Target, program: Program) -> None:
-        self.target, self._program = target, program
+    def __init__(self, job: Job) -> None:
+        target, program = job.target, open_program(job.target)
+        self.target, self._job, self._program = target, job, program
         self.session = Session(target, program)
         candidate = Discovery(self.session).named(target.name or "")
         if candidate is None:
@@ -158,7 +158,7 @@ class Builder:
 
     def _from_text(self, init: str) -> tuple[Any, dict[str, Any]]:
         self.session.prepare(reading.parse_arguments(init))
-        return flags.arguments(init, vars(self.session.module))
+        return flags.arguments(init, project.helpers(self._job, init) | vars(self.session.module))
 
 
 def _step_in_place_of_forward(model: Any) -> None:

@@ -121,7 +121,9 @@ class Guesses:
 
     def left_out(self, error: BaseException) -> bool:
         """Whether the error asks for an argument that did not seem to be needed."""
-        return bool(self._passed_through(error) or self._needed_optional(error))
+        kinds = {parameter.kind for parameter in signatures.signature_of(self._callee).parameters.values()}
+        by_position = inspect.Parameter.VAR_POSITIONAL in kinds and " required " in str(error)
+        return bool(by_position or self._passed_through(error) or self._needed_optional(error))
 
     def _passed_through(self, error: BaseException) -> list[str]:
         """The arguments that `def resnet(**kwargs)` was not known to need."""
@@ -259,7 +261,8 @@ class _Guesser:
             if re.search("emb|weights|vectors|matrix", name):
                 widths = (v for key, v in self._stated.items() if _EMBEDDING_WIDTH.fullmatch(key) and type(v) is int)
                 shape = f"{vocabulary.VOCABULARY}, {next(widths, scale.width)}"
-            return f"torch.randn({shape})" + (".cpu().numpy()" if kind == "array" else "")
+            is_kept = kind == "tensor" and uses.stored  # as it is, so its caller will have moved it
+            return f"torch.randn({shape})" + (".cpu().numpy()" if kind == "array" else ".cuda()" * is_kept)
         if kind == "settings":
             return self._config(name, namespace) or "None"
         others = {"text": repr(name), "layer": f"nn.Linear({scale.width}, {scale.width})", "callable": "passthrough()"}

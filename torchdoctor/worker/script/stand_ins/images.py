@@ -15,7 +15,7 @@ from torchdoctor.worker.script.stand_ins.asking import Request
 
 ENDING = re.compile(r"\.(png|jpe?g|bmp|tiff?|webp)$", re.I)
 SIDE = "side of images"
-_MASK = re.compile(r"mask|label|lbl|seg(?!mentation_data)|annot|trimap|(\b|_)gts?(\b|_)|target", re.I)
+_MASK = re.compile(r"mask|label|lbl|seg|annot|trimap|(\b|_)gts?(\b|_)|target", re.I)
 
 
 def install() -> None:

@@ -160,7 +160,7 @@ def offer(error: BaseException | None) -> Choices:
     failing = [type(owner) for owner in owners if _is_users(type(owner))]
     known = choices.learned(REPLACED, ())
     new = tuple(dict.fromkeys(name for name in map(_name, failing[-1:] or _loaded) if name not in known))
-    return ((REPLACED, (*known, *new)),) if new and asking.missed else ()
+    return ((REPLACED, (*known, *new)),) if new and (asking.missed or isinstance(error, OSError)) else ()
 
 
 def repairs(error: BaseException) -> Iterator[Choices]:

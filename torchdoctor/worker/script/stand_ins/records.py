@@ -4,6 +4,7 @@ import importlib
 import json
 import operator
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -267,7 +268,8 @@ def _anything(request: Request, *_: Any, holds_tensors: bool = False, **__: Any)
 
 
 def install() -> None:
-    asking.reader(pickle, "load")(_anything)
+    for pickler in pickle, sys.modules["_pickle"]:
+        asking.reader(pickler, "load")(_anything)
     asking.reader(json, "load")(_anything)
     asking.reader(torch, "load")(lambda request, *_, **__: _anything(request, holds_tensors=True))
     for module, name in (

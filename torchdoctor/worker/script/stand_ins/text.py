@@ -74,10 +74,16 @@ def field(line: Line, sep: Any, place: int, name: str = "") -> Any:
     elif style == "literal" and place == 0:
         content = tuple(values.ids(2).tolist())
     elif place == 0 and line.row is not None:
-        content = line.row
+        content = _word(origin, line.row)
     else:
         content = 10 * place if style == "rising" else values.ids()
     return Line.of(content, line.request, origin)
+
+
+def _word(origin: str, row: int) -> str:
+    """A vocabulary begins with the special words that the script has looked for in it."""
+    special = choices.learned(f"first words of {origin}", ())
+    return special[row] if row < len(special) else str(row)
 
 
 class Fields(list[Any]):
@@ -118,7 +124,7 @@ def lines(request: Request, ending: str = "\n") -> Iterator[Line]:
     request.gave(f"{count:,} lines of numerals", MadeUp.SIZES)
     known = choices.learned(f"words of {request.name}", ())
     for row in range(count):
-        content = values.words().replace(" ", _SEPARATORS[style]) if style in _SEPARATORS else str(row)
+        content = values.words().replace(" ", _SEPARATORS[style]) if style in _SEPARATORS else _word(request.name, row)
         yield Line.of((known[row % len(known)] if known else content) + ending, request, request.name, row)
         if style == "paragraphs" and row % 5 == 4:  # as in CoNLL, where an empty line ends a sentence
             yield ending  # type: ignore[misc]
@@ -150,16 +156,24 @@ class TextFile(io.TextIOBase, MadeUpFile):
 
 
 def repairs(error: BaseException) -> Iterator[Choices]:
-    """A field that is looked up in one of the script's own tables takes that table's keys."""
+    """A field that is looked up in one of the script's own tables takes its keys, and the other way about."""
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
-    frame = error.__traceback__ and sites.frames_of(error)[0]
-    if not isinstance(key, Line) or not frame:
-        return
-    statement = usage.statement_at(frame.f_code.co_filename, sites.raised_at(error)[0].line)
-    for node in ast.walk(statement or ast.Pass()):
-        if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name | ast.Attribute):
-            with channel.tolerating():
-                table = eval(ast.unparse(node.value), frame.f_globals, frame.f_locals)
-                if isinstance(table, dict) and table and key not in table:
-                    known = tuple("".join(str(word)) for word in itertools.islice(table, MOST_WORDS))
-                    yield ((f"words of {key.origin}", known),)
+    for table in _tables_in(error) if isinstance(key, str) else ():
+        made_up = next((word for word in table if isinstance(word, Line)), None)
+        if isinstance(key, Line):
+            known = tuple("".join(str(word)) for word in itertools.islice(table, MOST_WORDS))
+            yield ((f"words of {key.origin}", known),)
+        elif made_up is not None:
+            name = f"first words of {made_up.origin}"
+            yield ((name, (*choices.learned(name, ()), key)),)
+
+
+def _tables_in(error: Any) -> Iterator[Any]:
+    """The dictionaries that the failing statement indexes, and that lack the key."""
+    for site in sites.raised_at(error)[:1]:
+        frame = next(frame for frame in sites.frames_of(error) if frame.f_code is site.code)
+        for node in ast.walk(usage.statement_at(site.code.co_filename, site.line) or ast.Pass()):
+            if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name | ast.Attribute):
+                with channel.tolerating():
+                    table = eval(ast.unparse(node.value), frame.f_globals, frame.f_locals)
+                    yield from [table] * (isinstance(table, dict) and bool(table) and error.args[0] not in table)
