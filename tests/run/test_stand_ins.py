@@ -7,6 +7,7 @@ import pytest
 from command import FIXTURES, torchdoctor, write_files
 from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
+pytestmark = pytest.mark.lengthy
 HEAD = """\
 import numpy as np, torch
 from torch import nn
@@ -99,7 +100,6 @@ def test_the_run_goes_on_to_validation_and_a_save_and_says_what_it_did_not_judge
     assert "not judged" not in remarks_of(reports["present"].targets[0])
 
 
-@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("flags", "setting", "status", "exit_status"),
     [
@@ -133,7 +133,6 @@ train(model, DataLoader(Pictures(), 16))
 """
 
 
-@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("resize", "flags", "fits", "exit_status"),
     [(".resize((64, 64))", [], False, 1), ("", ["--stand-in"], None, 2)],
@@ -152,7 +151,6 @@ def test_a_plan_has_the_real_batch_and_a_verdict_only_if_no_guess_sets_its_peak(
     )
 
 
-@pytest.mark.lengthy
 @pytest.mark.parametrize(("flags", "exit_status"), [([], 2), (["--stand-in"], 0)])
 def test_a_plan_on_stand_ins_must_be_accepted(flags, exit_status, tmp_path):
     result = torchdoctor("memplan", "--run", "main.py", *flags, cwd=project(tmp_path, SCRIPTS["missing"]))

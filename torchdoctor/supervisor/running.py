@@ -37,6 +37,10 @@ class _Account:
         missed = next((seen for seen in self.seen if isinstance(seen, Missed)), None)
         return missed if missed and (missed.is_cause or not self.steps) else None
 
+    @property
+    def needs_network(self) -> bool:
+        return any(isinstance(seen, Gap) and seen.code == "needs-network" for seen in self.seen)
+
     def add(self, observation: Observation) -> None:
         if isinstance(observation, Probed):
             self.seen.append(observation.observation)
@@ -85,9 +89,7 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
         wanting = {job: missed for job, account in accounts.items() if (missed := account.missed)}
         searches = {job: stand_ins.Search(job, wanting[job]) for job in wanting if job.script.stand_in is not False}
         stand_ins.carry_out(searches.values(), pool, progress)
-        helped = {
-            job: search for job, search in searches.items() if search.has_helped and not interrupts.requested.is_set()
-        }
+        helped = {job: search for job, search in searches.items() if _is_worth_watching(search, accounts[job])}
         for job, missed in wanting.items():
             if job in helped:
                 accounts[job] = _Account(on_own_data=list(accounts[job].observations()) if accounts[job].steps else [])
@@ -104,8 +106,16 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
             _conclude(job, search, accounts[job])
 
 
+def _is_worth_watching(search: stand_ins.Search, account: _Account) -> bool:
+    """Where no stand-in for a download gets as far as a model, --allow-network is the better advice."""
+    has_shown_something = search.best.reach.has_run_forward or search.best.is_final or not account.needs_network
+    return search.has_helped and has_shown_something and not interrupts.requested.is_set()
+
+
 def _stop_for(missed: Missed, account: _Account, search: stand_ins.Search | None) -> None:
     """What the script raises for want of its data is no finding."""
+    if account.needs_network:
+        return
     account.seen = [seen for seen in account.seen if not isinstance(seen, Raised | Gap)]
     account.seen.append(stand_ins.gap(missed, search, total=not account.steps))
 

@@ -56,16 +56,14 @@ class Search:
     def has_helped(self) -> bool:
         """Whether the script failed for want of data. Otherwise its own failure is the thing to report."""
         missed, best = self._missed, self.best
-        if missed and missed.is_cause and best.reach.is_done and not best.stand_ins:
-            return best.reach.steps > 0  # it wants the file later than an attempt goes
-        if not best.stand_ins or missed is None:
-            return bool(best.stand_ins)
-        if missed.is_cause:
-            return _place(best.failure) != _place(missed.failure) or not best.failure
+        if missed is None or (best.failure and best.failure.code == "no-step" and not best.reach.has_run_forward):
+            return False
+        if not best.stand_ins:
+            return missed.is_cause and best.reach.is_done and best.reach.steps > 0  # it asks later than an attempt goes
         first = self._tried[()]
-        return best.reach[:-1] > first.reach[:-1] or bool(
-            first.stand_ins and _place(first.failure) != _place(missed.failure)
-        )
+        if missed.is_cause or first.stand_ins:
+            return not best.failure or _place(best.failure) != _place(missed.failure)
+        return best.reach[:-1] > first.reach[:-1]  # more lines alone may be those that resume from a checkpoint
 
     def script(self, asked: Script) -> Script:
         """What is trained on made-up data must never take the place of the user's own files."""

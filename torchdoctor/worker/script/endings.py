@@ -97,15 +97,15 @@ def holds_for_any_data(error: BaseException) -> bool:
 
 def is_own_fault(error: BaseException, loop: Loop) -> bool:
     """Whether it would be raised with the user's own data too. Only the values of a published data set are made up."""
-    if not asking.level() or holds_for_any_data(error):
+    if not asking.given() or holds_for_any_data(error):
         return True
     is_of_shapes = loop.failed_backward or failed_modules(error) or any(map(is_loss, failed_calls(error)))
-    return asking.level() is MadeUp.VALUES and bool(is_of_shapes) and not loop.tested_nan and loop.values_are_sound
+    return asking.level() <= MadeUp.VALUES and bool(is_of_shapes) and not loop.tested_nan and loop.values_are_sound
 
 
 def misfit(error: BaseException) -> Gap | None:
     """A failure that may follow from a stand-in is no finding."""
-    if holds_for_any_data(error) or not asking.level() or isinstance(error, ImportError) or network.blocked:
+    if holds_for_any_data(error) or not asking.given() or isinstance(error, ImportError) or network.blocked:
         return None
     last = to_blame(asking.given())
     return Gap("no-stand-in-fits", last.what, at=last.at, cause=failures.reason(error))

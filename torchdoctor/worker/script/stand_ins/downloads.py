@@ -54,7 +54,7 @@ def _when_failing(owner: Any, *names: str, errors: Any = OSError) -> Callable[[C
                 if not (request := asking.ask(getattr(source, "full_url", source))):
                     raise
             _passed_over.append(request)
-            request.gave("nothing: the download was passed over", MadeUp.NOTHING)
+            request.gave("nothing: the download was passed over", MadeUp.SIZES)
             return answer(*args, **kwargs)
 
     return install
@@ -86,7 +86,7 @@ def _patch_requests(requests: Any) -> None:
 def _is_passed_over(path: Any) -> bool:
     if not (asking.is_asked_by_project() and asking.is_absent(path) and (request := asking.ask(path))):
         return False
-    request.gave("an empty archive", MadeUp.NOTHING)
+    request.gave("an empty archive", MadeUp.SIZES)
     return True
 
 
