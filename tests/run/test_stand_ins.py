@@ -24,6 +24,8 @@ SCRIPTS = {
     "fallback": 'try:\n    data = np.load("cache.npy")\nexcept OSError:\n    data = np.load("present.npy")\nfit(data)',
     "own_crash": 'import glob, os\nif glob.glob("saved/*.pt") or os.path.exists("last.pt"):\n    print("resume")\n'
     'fit(np.load("present.npy")[:, 1 // 0])',
+    "late_crash": 'import glob\nmore = glob.glob("more/*.npy")\nfit(np.load("present.npy"))\n{}["best"]',
+    "early_crash": 'import glob\nmore = glob.glob("more/*.npy")\n{}["best"]',
     "nan_from_values": 'fit(np.log(np.load("absent.npy") - 0.5))',
     "nan_in_own_data": 'fit(np.log(np.load("present.npy") - 0.5))\nnp.load("absent.npy")',
     "misfit": 'data = np.load("absent.npy")\nassert data[0, 0] == 1234.5, "wrong header"\nfit(data)',
@@ -70,6 +72,8 @@ def outcome(report):
         ("present", "checked", [], [], ""),
         ("fallback", "checked", [], [], ""),
         ("own_crash", "partial", ["exception"], [], "ZeroDivisionError"),
+        ("late_crash", "partial", ["exception"], [], "KeyError"),
+        ("early_crash", "partial", ["exception"], [], "KeyError"),
         ("nan_from_values", "checked", [], ["absent.npy"], ""),
         ("nan_in_own_data", "checked", ["non-finite-input"], ["absent.npy"], ""),
         ("misfit", "not_checked", [], ["absent.npy"], "main.py:9: wrong header ("),

@@ -114,6 +114,8 @@ def _list(found: Sequence[Outcome], console: Console) -> None:
         state = ("runs as its file says", "green")
         if outcome.reason:
             state = (f"could not be run: {reasons.words(outcome.reason)}", "yellow")
+        elif any(given.source == "script" for given in outcome.given):
+            state = ("runs as the training script has it", "green")
         elif any(given.source == "guess" for given in outcome.given):
             state = ("runs with guessed sizes: put yours in", "yellow")
         print_hanging(console, text(f"  {shown(model.file)}{f':{model.name}' if model.name else ''}  "), text(state))

@@ -23,7 +23,7 @@ _REMOTE = re.compile(r"(https?://)(?:[^/@]*@)?([\w./:~+%-]+)")
 def table(
     targets: Sequence[str], found: Sequence[tuple[Outcome, str | None]], gpu: str | None, gpu_memory: str | None
 ) -> str:
-    """Only guesses are written down. What a file itself says of its model is read from it at every run."""
+    """Only guesses are written down. What a file or a script says of a model is read from it at every run."""
     entries = [f"{_quoted(_portable(target))}," for target in targets]
     entries += [line for outcome, reason in found for line in _entry(outcome, reason)]
     budget = [f"{key} = {_quoted(value)}" for key, value in (("gpu", gpu), ("gpu-memory", gpu_memory)) if value]
@@ -56,7 +56,7 @@ def _entry(outcome: Outcome, reason: str | None) -> Iterator[str]:
     if reason:
         yield f"# Could not be run: {''.join(c if c.isprintable() else ' ' for c in reason)[:200]}"
         yield f"# {entry}"
-    elif len(fields) > 1:
+    elif len(fields) > 1 and not any(given.source == "script" for given in outcome.given):
         yield "# Guessed: put in the sizes that you train with."
         yield entry
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.lessons import Lesson
@@ -58,13 +58,17 @@ def to_blame(stand_ins: Sequence[StandIn]) -> StandIn:
     return max(stand_ins[::-1], key=lambda stand_in: min(stand_in.made_up, MadeUp.SIZES))
 
 
+# That something missing caused a failure: the error says so; the script needed it; it may only have been a checkpoint.
+Likelihood = Literal["surely", "probably", "perhaps"]
+
+
 @dataclass(frozen=True)
 class Missed(Observation):
     """The script came to a bad end, having looked for something that is not there."""
 
     what: str
     at: Span | None
-    is_cause: bool  # else it may only have looked for a checkpoint to resume from
+    as_cause: Likelihood
     failure: Reason | None
     libraries: tuple[str, ...]  # statements that import what it had imported
 

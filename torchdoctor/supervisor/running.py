@@ -33,9 +33,7 @@ class _Account:
 
     @property
     def missed(self) -> Missed | None:
-        """Once a script trains, what it had found missing along the way is no reason for its end."""
-        missed = next((seen for seen in self.seen if isinstance(seen, Missed)), None)
-        return missed if missed and (missed.is_cause or not self.steps) else None
+        return next((seen for seen in self.seen if isinstance(seen, Missed)), None)
 
     @property
     def needs_network(self) -> bool:
@@ -88,20 +86,20 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
         _watch(accounts, {job: job for job in accounts}, pool, progress, echo)
         wanting = {job: missed for job, account in accounts.items() if (missed := account.missed)}
         searches = {job: stand_ins.Search(job, wanting[job]) for job in wanting if job.script.stand_in is not False}
+        for job in searches:
+            if wanting[job].as_cause != "perhaps":
+                echo(
+                    f"torchdoctor: {wanting[job].what!a} is missing, so the script starts again on stand-ins\n".encode()
+                )
         stand_ins.carry_out(searches.values(), pool, progress)
         helped = {job: search for job, search in searches.items() if _is_worth_watching(search, accounts[job])}
         for job, missed in wanting.items():
             if job in helped:
                 accounts[job] = _Account(on_own_data=list(accounts[job].observations()) if accounts[job].steps else [])
-            elif missed.is_cause:
+            else:
                 _stop_for(missed, accounts[job], searches.get(job))
-        _watch(
-            accounts,
-            {_on_stand_ins(job, search, accounts[job]): job for job, search in helped.items()},
-            pool,
-            progress,
-            echo,
-        )
+        again = {_on_stand_ins(job, search, accounts[job]): job for job, search in helped.items()}
+        _watch(accounts, again, pool, progress, echo)
         for job, search in helped.items():
             _conclude(job, search, accounts[job])
 
@@ -114,10 +112,8 @@ def _is_worth_watching(search: stand_ins.Search, account: _Account) -> bool:
 
 def _stop_for(missed: Missed, account: _Account, search: stand_ins.Search | None) -> None:
     """What the script raises for want of its data is no finding."""
-    if account.needs_network:
-        return
-    account.seen = [seen for seen in account.seen if not isinstance(seen, Raised | Gap)]
-    account.seen.append(stand_ins.gap(missed, search, total=not account.steps))
+    if not account.needs_network and (gap := stand_ins.gap(missed, search, total=not account.steps)):
+        account.seen = [*(seen for seen in account.seen if not isinstance(seen, Raised | Gap)), gap]
 
 
 def _on_stand_ins(job: Job, search: stand_ins.Search, account: _Account) -> Job:

@@ -59,9 +59,11 @@ class Search:
         if missed is None or (best.failure and best.failure.code == "no-step" and not best.reach.has_run_forward):
             return False
         if not best.stand_ins:
-            return missed.is_cause and best.reach.is_done and best.reach.steps > 0  # it asks later than an attempt goes
+            return (
+                missed.as_cause == "surely" and best.reach.is_done and best.reach.steps > 0
+            )  # it asks later than an attempt goes
         first = self._tried[()]
-        if missed.is_cause or first.stand_ins:
+        if missed.as_cause != "perhaps" or first.stand_ins:
             return not best.failure or _place(best.failure) != _place(missed.failure)
         return best.reach[:-1] > first.reach[:-1]  # more lines alone may be those that resume from a checkpoint
 
@@ -124,8 +126,10 @@ class Search:
                 heapq.heappush(self._queue, (rank, next(self._order), owed + 1, changed(choices, change)))
 
 
-def gap(missed: Missed, search: Search | None, total: bool) -> Gap:
-    """For a script that stops where it first wanted something."""
+def gap(missed: Missed, search: Search | None, total: bool) -> Gap | None:
+    """For a script that stops where it first did. None if that is its own fault, as stand-ins may have shown."""
+    if missed.as_cause == "perhaps" or (search and missed.as_cause == "probably"):
+        return None
     if search is None:
         return Gap("needs-data", missed.what, at=missed.at, cause=missed.failure, total=total)
     return search.explained(Gap("no-stand-in-fits", missed.what, at=missed.at, cause=missed.failure, total=total))

@@ -96,8 +96,8 @@ class Workers:
         if job.script.stand_in is not False:
             stand_ins.carry_out([search := stand_ins.Search(job, missed)], self._pool, self._progress)
         if not (search and search.has_helped):
-            is_cause = missed.is_cause and not stopped.traced
-            return replace(stopped, reason=stand_ins.gap(missed, search, total=True)) if is_cause else stopped
+            gap = None if stopped.traced else stand_ins.gap(missed, search, total=True)
+            return replace(stopped, reason=gap or stopped.reason)
         script = replace(job.script, choices=at_full_size(search.choices))
         (outcome,) = self.trace(replace(job, script=script), [job.scenario], again=True)
         return outcome

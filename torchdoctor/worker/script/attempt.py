@@ -14,7 +14,7 @@ from torchdoctor.records.reasons import Reason
 from torchdoctor.records.stand_ins import BATCH_CAP, VALUES, Attempted, Choices, Reach
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
-from torchdoctor.worker.script import endings, execution
+from torchdoctor.worker.script import endings, execution, want_of_data
 from torchdoctor.worker.script.loaders import Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
@@ -34,6 +34,7 @@ class Attempt(Watcher):
     def __init__(self, job: Job) -> None:
         super().__init__(Loop(replace(job.options, steps=STEP_LIMIT)))
         self._job, self._pid = job, os.getpid()
+        self._is_rank = ranks.has_forked
         self._lines: set[tuple[str, int]] = set()
         self._forwards, self._forwards_at_step = 0, 0
         self._step_started, self._step_seconds = 0.0, 0.0
@@ -60,7 +61,7 @@ class Attempt(Watcher):
         self._end(Attempted(self._reach(), Reason("no-step"), changes=repairs.changes(StopIteration())))
 
     def _follow_rank(self, work: Callable[[], None]) -> None:
-        self._pid = os.getpid()
+        self._pid, self._is_rank = os.getpid(), True
         self.follow(work)
 
     def _trace(self, frame: FrameType, *_: Any) -> Any:
@@ -95,10 +96,10 @@ class Attempt(Watcher):
 
     def _fail(self, error: BaseException) -> NoReturn:
         self._ending.acquire()  # working out the repairs may take a while
-        reach, is_own = self._reach(), endings.is_own_fault(error, self.loop)
+        reach, is_own = self._reach(), want_of_data.is_own_fault(error, self.loop)
         obstacle = endings.obstacle(error, self._job.target.file, self._job.script)
-        is_final = endings.holds_for_any_data(error) or (is_own and not batches.capped and not obstacle)
-        is_final |= bool(obstacle and obstacle.code in endings.BEYOND_DATA)
+        is_final = want_of_data.holds_for_any_data(error) or (is_own and not batches.capped and not obstacle)
+        is_final |= bool(obstacle and obstacle.code in want_of_data.BEYOND_DATA)
         self.loop.look_away()
         changes: tuple[Choices, ...] = (((BATCH_CAP, None),),) if is_own and not obstacle else ()
         changes += repairs.changes(error)
@@ -110,7 +111,8 @@ class Attempt(Watcher):
         seen, since, asleep_since = None, 0.0, 0.0
         while True:
             time.sleep(0.2)
-            if (now := (len(self._lines), self.loop.step)) != seen:
+            is_waiting_for_ranks = ranks.has_forked and not self._is_rank
+            if (now := (len(self._lines), self.loop.step)) != seen or is_waiting_for_ranks:
                 seen, since, asleep_since = now, time.process_time(), time.monotonic()
             is_heavy = self._forwards > self._forwards_at_step or bool(tracer.running.modules)
             patience = PATIENCE_SECONDS * (2 if is_heavy else 1)

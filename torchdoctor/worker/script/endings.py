@@ -1,12 +1,9 @@
 """Whose fault the exception that ended a script is: the script's, a guard's, this machine's or ours."""
 
-import ast
 import os
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from types import ModuleType
 
 import torch
 
@@ -14,8 +11,6 @@ from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.crash import Phase, Raised
 from torchdoctor.records.job import Script
 from torchdoctor.records.reasons import Gap
-from torchdoctor.records.stand_ins import MadeUp, Missed, to_blame
-from torchdoctor.source import mentions, reading, syntax
 from torchdoctor.source.paths import shown
 from torchdoctor.source.reading import Unreadable, rejected_cells
 from torchdoctor.worker import compat, guards
@@ -24,36 +19,25 @@ from torchdoctor.worker.blame.requirements import requirements_of
 from torchdoctor.worker.devices.machine import Unsimulated
 from torchdoctor.worker.guards import network
 from torchdoctor.worker.script.loop import Forward, Loop
-from torchdoctor.worker.script.stand_ins import arguments, asking, last_resort
+from torchdoctor.worker.script.stand_ins import arguments, asking
 from torchdoctor.worker.script.watchers.sources import Sources
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Call, is_loss
+from torchdoctor.worker.tracing.events import Call
 from torchdoctor.worker.tracing.storages import operand
-from torchdoctor.worker.tracing.tracer import failed_calls, failed_modules
+from torchdoctor.worker.tracing.tracer import failed_calls
 
 _REFUSED_WRITE = re.compile(r"permission denied|unable to open database|cannot be opened|readonly database", re.I)
 _OFFLINE = re.compile(r"offline|couldn't connect|cannot reach|outgoing traffic", re.I)
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
 _CLASS_LOSSES = {"cross_entropy", "nll_loss", "multi_margin_loss"}
-# A method's may be that of a made-up object.
-_BAD_CALL = re.compile(r"^(\w+|\w+\.__init__)\(\) (got an unexpected keyword|missing \d+ required)")
 _HANDLERS = ("hydra", "click", "typer", "lightning", "pytorch_lightning", "fire", "absl")
-BEYOND_DATA: tuple[str, ...] = (
-    "unreadable",
-    "needs-arguments",
-    "needs-settings",
-    "needs-ranks",
-    "missing-package",
-    "missing-module",
-)
-BEYOND_DATA += ("needs-gpu", "old-torch", "other-device", "unwatchable", "only-a-folder")
 
 
 def beneath(error: BaseException) -> BaseException:
     """Hydra, Lightning and click catch a script's exception, and exit or raise one of their own."""
     while (cause := error.__cause__ or error.__context__) and _raised_in(error) in _HANDLERS:
-        is_wrapper = isinstance(error, SystemExit) or "Instantiation" in type(error).__name__
-        if not (is_wrapper or (sites.raised_at(cause) and not sites.raised_at(error)[len(sites.raised_at(cause)) :])):
+        is_tidying_up = any(frame.f_code.co_name in ("_interrupt", "_teardown") for frame in sites.frames_of(error))
+        if not (isinstance(error, SystemExit) or type(error).__name__ == "InstantiationException" or is_tidying_up):
             break
         error = cause
     return error
@@ -74,71 +58,6 @@ def _refusal(error: BaseException) -> str | None:
         return failures.text_of(error)
     frames = (frame for frame in sites.frames_of(error) if frame.f_globals.get("__name__") == "argparse")
     return next((str(frame.f_locals["message"]) for frame in frames if frame.f_code.co_name == "error"), None)
-
-
-def holds_for_any_data(error: BaseException) -> bool:
-    """A name that nothing binds, or a function or an argument that a library no longer has."""
-    places = sites.raised_at(error)
-    if isinstance(error, NameError) and error.name and places:
-        return syntax.bound_names_anywhere(reading.tree_or_empty(places[0].code.co_filename)).isdisjoint(
-            {error.name, "*"}
-        )
-    if isinstance(error, AttributeError):
-        is_library = isinstance(error.obj, ModuleType) and bool(vars(error.obj).get("__file__"))
-        return is_library or isinstance(error.obj, compat.LoaderIterator) or " NumPy " in str(error)
-    if isinstance(error, TypeError) and _BAD_CALL.search(str(error)) and places:
-        call = mentions.node_at(places[0].span)
-        is_spread = any(
-            isinstance(node, ast.Starred) or getattr(node, "arg", "") is None for node in ast.walk(call or ast.Pass())
-        )
-        return isinstance(call, ast.Call) and not is_spread
-    return isinstance(error, SyntaxError) and os.path.exists(error.filename or "")
-
-
-def is_own_fault(error: BaseException, loop: Loop) -> bool:
-    """Whether it would be raised with the user's own data too. Only the values of a published data set are made up."""
-    if not asking.given() or holds_for_any_data(error):
-        return True
-    is_of_shapes = loop.failed_backward or failed_modules(error) or any(map(is_loss, failed_calls(error)))
-    return asking.level() <= MadeUp.VALUES and bool(is_of_shapes) and not loop.tested_nan and loop.values_are_sound
-
-
-def misfit(error: BaseException) -> Gap | None:
-    """A failure that may follow from a stand-in is no finding."""
-    if holds_for_any_data(error) or not asking.given() or isinstance(error, ImportError) or network.blocked:
-        return None
-    last = to_blame(asking.given())
-    return Gap("no-stand-in-fits", last.what, at=last.at, cause=failures.reason(error))
-
-
-def missed(error: BaseException | None) -> Missed | None:
-    """What the script looked for in vain, if its end may have come of that. With no error, it never ran a model."""
-    if asking.state.may_answer or (error and holds_for_any_data(error)):
-        return None
-    places = sites.raised_at(error) if error else []
-    if not asking.missed:  # a reader that has no stand-in leaves only the last resort
-        is_unread = error is not None and places and last_resort.offer(error)
-        return (
-            Missed("its data", places[0].span, False, failures.reason(error), _imports())
-            if error and is_unread
-            else None
-        )
-    is_in_a_model = bool(error and failed_modules(error))
-    needed = [request for request in asking.missed.values() if not (request.is_optional or is_in_a_model)]
-    if places and isinstance(error, AssertionError | SystemExit | OSError):  # the script's own check
-        needed += [request for request in asking.missed.values() if request.site.code is places[0].code][-1:] * (
-            not needed
-        )
-    last = (needed or list(asking.missed.values()))[-1]
-    return Missed(last.what, last.site.span, bool(needed), failures.reason(error) if error else None, _imports())
-
-
-def _imports() -> tuple[str, ...]:
-    """Of the libraries that the script's files have imported, for the attempts that follow to share."""
-    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType))
-    trees = (reading.tree_or_empty(file) for file in files if isinstance(file, str) and sites.is_users(file))
-    statements = (statement for tree in trees for statement in reading.heavy_imports(tree))
-    return tuple(dict.fromkeys(statements))
 
 
 def obstacle(error: BaseException, file: str, script: Script) -> Gap | None:

@@ -23,7 +23,7 @@ from torchdoctor.worker.devices.machine import HOST, device_of, machine
 from torchdoctor.worker.memory import optimizers, tracing, transforms, workload
 from torchdoctor.worker.memory.assumptions import Assumptions
 from torchdoctor.worker.memory.transforms import parallel
-from torchdoctor.worker.script import endings, execution
+from torchdoctor.worker.script import endings, execution, want_of_data
 from torchdoctor.worker.script.stand_ins import asking
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of
 from torchdoctor.worker.subject.step import autocast_to
@@ -106,8 +106,8 @@ class ScriptTrace(Observer):
             self._finish()
 
     def _failed(self, error: BaseException) -> None:
-        reason = endings.misfit(error) or endings.refused_arguments(error) or failures.reason(error)
-        if missed := endings.missed(error):
+        reason = want_of_data.misfit(error) or endings.refused_arguments(error) or failures.reason(error)
+        if missed := want_of_data.missed(error, bool(self._updates.step)):
             channel.send(missed)
         if not self._forwards and not self._updates.step:
             advice = " (for a torchrun script, give --gpus)" * bool(re.search("RANK|WORLD_SIZE", str(error)))
@@ -129,7 +129,7 @@ class ScriptTrace(Observer):
             log = self._recorder.log()
             is_used = any(device_of(weight) != HOST for model in models for weight in model.parameters())
         if not self._forwards and not self._updates.step:
-            if missed := endings.missed(None):
+            if missed := want_of_data.missed(None):
                 channel.send(missed)
             self._refuse("the script ran no model and took no optimizer step")
         if machine.kind != HOST and not (is_used if models else log.blocks):

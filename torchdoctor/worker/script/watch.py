@@ -15,7 +15,7 @@ from torchdoctor.records.units import count_of
 from torchdoctor.source import mentions, reading, scripts
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses.activations import Activations
-from torchdoctor.worker.script import endings, execution
+from torchdoctor.worker.script import endings, execution, want_of_data
 from torchdoctor.worker.script.loaders import MIN_PREDICTIONS, Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
@@ -86,7 +86,7 @@ class Watch(Watcher):
             os._exit(1)
         if os.getpid() == self._pid:
             self.loop.ended = True
-            if not (self.loop.uses.all() or ranks.has_forked) and (missed := endings.missed(None)):
+            if not (self.loop.uses.all() or ranks.has_forked) and (missed := want_of_data.missed(None)):
                 channel.send(missed)
             self._publish("finished")
             self._capture.finish()
@@ -153,14 +153,18 @@ class Watch(Watcher):
             if any(watcher.explains(error) for watcher in loop.watchers):
                 channel.send(Gap("script-stopped", type(error).__name__, count_of(loop.step, "step")))
                 return
-        if missed := endings.missed(error):
+        if missed := want_of_data.missed(error, bool(loop.step)):
             channel.send(missed)
         gap = endings.obstacle(error, self._job.target.file, self._job.script)
-        is_own = endings.is_own_fault(error, loop) and not batches.capped
-        if gap := gap if is_own or (gap and gap.code in endings.BEYOND_DATA) else endings.misfit(error) or gap:
+        is_own = want_of_data.is_own_fault(error, loop) and not batches.capped
+        if (
+            gap := gap
+            if is_own or (gap and gap.code in want_of_data.BEYOND_DATA)
+            else want_of_data.misfit(error) or gap
+        ):
             channel.send(gap)
             return
         in_a_model = loop.failed_backward or (loop.forward and failed_calls(error))
-        if self._loaders.has_cut and not in_a_model and not endings.holds_for_any_data(error):
+        if self._loaders.has_cut and not in_a_model and not want_of_data.holds_for_any_data(error):
             channel.send(FailedAfterCut())
         channel.send(endings.describe(error, loop, self._sources))

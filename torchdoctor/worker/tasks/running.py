@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import sys
+from typing import Any
 
 import psutil
 import torch
@@ -22,10 +23,18 @@ from torchdoctor.worker.script.learning import Learning
 from torchdoctor.worker.script.ranks import ranks, stand_in_for_nccl
 from torchdoctor.worker.script.watch import Watch
 from torchdoctor.worker.tasks.setup import prepare
+from torchdoctor.worker.tracing.tracer import Observer, tracer
 from torchdoctor.worker.weightless.kernel import weightless
 
 _THREADS = torch.get_num_threads()  # torch's own choice, read before the warm worker lowers it
 MEMORY_SHARE = 0.75
+
+
+class _WithoutValues(Observer):
+    """For a model that is too heavy for a CPU. Its constructor, and the loading of its data, may need theirs."""
+
+    def entering(self, *_: Any) -> None:
+        weightless.ceiling = 0
 
 
 def run(job: Job) -> None:
@@ -53,7 +62,7 @@ def _watch(job: Job) -> None:
         stand_in_for_nccl()
     stand_ins.install(job.script)
     if not dict(job.script.choices or ()).get(VALUES, True):
-        weightless.ceiling = 0
+        tracer.add(_WithoutValues())
     watch = Learning(job) if job.wanted else Attempt(job) if job.task == "attempt" else Watch(job)
     watch.install()
     watch.follow(functools.partial(execution.execute, job.target, job.script.arguments))

@@ -7,6 +7,7 @@ from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.worker import channel, compat, devices, guards, patches
 from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.script import stand_ins
 from torchdoctor.worker.tasks.setup import prepare
 
 
@@ -29,4 +30,6 @@ def _join(job: Job, folder: str, kind: str, simulated: bool, retarget: bool, sta
     devices.equip(job.options)
     machine.stands_in = stands_in
     prepare(kind, simulated, retarget)
+    if job.script.choices is not None:
+        stand_ins.install(job.script)
     follow(job, folder)

@@ -8,7 +8,7 @@ from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.worker import patches
 from torchdoctor.worker.script.stand_ins import asking, choices, usage, values
 from torchdoctor.worker.script.stand_ins.asking import Request
-from torchdoctor.worker.script.stand_ins.records import Unknown
+from torchdoctor.worker.script.stand_ins.unknown import Unknown
 
 TOKENS = 100_003
 

@@ -17,7 +17,7 @@ from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.worker import patches
 from torchdoctor.worker.script.stand_ins import asking, audio, folders, images, text, values
 from torchdoctor.worker.script.stand_ins.asking import MadeUpFile, Request
-from torchdoctor.worker.script.stand_ins.records import Unknown
+from torchdoctor.worker.script.stand_ins.unknown import Unknown
 
 _IDX = re.compile(r"idx([13])-ubyte")  # the format of MNIST and its like
 

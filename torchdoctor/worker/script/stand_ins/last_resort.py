@@ -20,7 +20,7 @@ from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.providers.guess.search import Search
 from torchdoctor.worker.script.stand_ins import asking, choices, usage, values
 from torchdoctor.worker.script.stand_ins.asking import Request
-from torchdoctor.worker.script.stand_ins.records import Unknown
+from torchdoctor.worker.script.stand_ins.unknown import Unknown
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.containers import tensors_within

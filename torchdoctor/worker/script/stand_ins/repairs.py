@@ -63,12 +63,16 @@ def _derived(size: int, got: int, want: int, is_side: bool) -> Iterator[int]:
         yield size * want // got
 
 
+def is_of_too_few(error: BaseException) -> bool:
+    return bool(_TOO_FEW.search(failures.text_of(error))) or isinstance(error, StopIteration)
+
+
 def _of_values(error: BaseException) -> Iterator[Choices]:
     said = failures.text_of(error)
     if rank := _RANK.search(said):
         forms = (change for change in choices.alternatives() if change[0][0].startswith("form of"))
         yield from (change for change in forms if change[0][1] == f"f{rank[rank.lastindex or 0]}")
-    if _TOO_FEW.search(said) or isinstance(error, StopIteration):
+    if is_of_too_few(error):
         yield from (change for change in choices.alternatives() if change[0][0].startswith("answer") and change[0][1])
         yield from choices.others(ROWS)[:2] + choices.others(FILES)
     if "index k out of range" in said:

@@ -10,7 +10,7 @@ from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.worker import patches
 from torchdoctor.worker.providers.file import pretrained
 from torchdoctor.worker.script.stand_ins import asking
-from torchdoctor.worker.script.stand_ins.records import Unknown
+from torchdoctor.worker.script.stand_ins.unknown import Unknown
 from torchdoctor.worker.tracing import layers
 
 
