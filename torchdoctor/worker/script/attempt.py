@@ -115,7 +115,10 @@ class Attempt(Watcher):
             if (now := (len(self._lines), self.loop.step)) != seen or is_waiting_for_ranks:
                 seen, since, asleep_since = now, time.process_time(), time.monotonic()
             is_heavy = self._forwards > self._forwards_at_step or bool(tracer.running.modules)
-            patience = PATIENCE_SECONDS * (2 if is_heavy else 1)
+            is_building = time.process_time() - since > PATIENCE_SECONDS and asking.is_building(
+                sys._current_frames()[thread]
+            )
+            patience = PATIENCE_SECONDS * (6 if is_building else 2 if is_heavy else 1)
             if max(time.process_time() - since, (time.monotonic() - asleep_since) / 4) > patience:
                 break
         frame = sites.user_frame(sys._current_frames()[thread])

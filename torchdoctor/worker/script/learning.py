@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
@@ -87,7 +86,9 @@ class Learning(Attempt):
             self._arguments[module] = dict(list(_arguments(frame).items())[1:])
             file = getattr(sys.modules.get(type(module).__module__), "__file__", frame.f_code.co_filename)
             keys = self._wanted_as(file, type(module).__name__, frame)
-            if not keys and not _is_a_part(frame):  # models that a script picks among are built and called alike
+            if not keys and not asking.is_building(
+                frame.f_back
+            ):  # models that a script picks among are built and called alike
                 keys = [(os.path.realpath(file), type(module).__name__)]
             self._built(keys, module, self._arguments[module], frame)
 
@@ -138,11 +139,6 @@ class Learning(Attempt):
             replace(each, raised=raised, is_filled=key in filled) for (key, _), each in self._lessons.items()
         )
         super()._send(replace(attempted, lessons=lessons))
-
-
-def _is_a_part(constructor: FrameType) -> bool:
-    outer = (frame for frame, _ in traceback.walk_stack(constructor.f_back) if frame.f_code.co_name == "__init__")
-    return any(isinstance(_receiver(frame), nn.Module) for frame in outer)
 
 
 def _key(target: Target) -> Key:

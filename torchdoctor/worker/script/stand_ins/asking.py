@@ -26,8 +26,8 @@ MOST_FOR_A_LINE = 4
 POINTER = b"version https://git-lfs"
 _POINTER_BYTES = 400
 # These only pass a path on. Any other library may be probing for a file that is meant to be absent.
-_GO_BETWEENS = ("pathlib", "codecs", "subprocess", "jsonlines", "blobfile")
-_FOR_THE_PROJECT = "torchvision.datasets.folder"
+_GO_BETWEENS = ("pathlib", "codecs", "subprocess", "jsonlines")
+IMAGE_FOLDER = "torchvision.datasets.folder"
 _SETTINGS = re.compile(
     r"\.(ya?ml|toml|ini|cfg|conf|config|py|env|gin)$|(config|params|args|opts?|setting)\w*\.json$", re.I
 )
@@ -102,7 +102,7 @@ def _asker() -> FrameType | None:
 
 
 def _is_for_the_project(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_globals.get("__name__") == _FOR_THE_PROJECT
+    return frame is not None and frame.f_globals.get("__name__") == IMAGE_FOLDER
 
 
 def _site_for(what: str) -> sites.Site | None:
@@ -113,7 +113,7 @@ def _site_for(what: str) -> sites.Site | None:
 
 def ask(what: Any, is_optional: bool = False, is_likely: bool = False) -> Request | None:
     """For something that is not there. What a script may well do without is refused, until that has proved fatal."""
-    if state.is_paused or (site := _site_for(_spelt(what))) is None or (state.only_constructors and not _is_building()):
+    if state.is_paused or (site := _site_for(_spelt(what))) is None or (state.only_constructors and not is_building()):
         return None
     is_optional = is_optional or _has_fallback()
     request = Request(_spelt(what), site, is_optional)
@@ -124,9 +124,9 @@ def ask(what: Any, is_optional: bool = False, is_likely: bool = False) -> Reques
     return None
 
 
-def _is_building() -> bool:
-    constructors = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
-    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in constructors)
+def is_building(frame: FrameType | None = None) -> bool:
+    constructors = (each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name == "__init__")
+    return any(isinstance(each.f_locals.get("self"), nn.Module) for each in constructors)
 
 
 def _has_fallback() -> bool:

@@ -107,7 +107,8 @@ def _made_names(request: Request, are_folders: bool, ending: str | None = None) 
         names = [str(number) for number in range(values.classes())]
     else:
         if ending is None:
-            ending = choices.choose(f"ending in {request.place}", *_habits(*_place(request))[1])
+            of_images = [".png"] * (usage.caller().f_globals.get("__name__") == asking.IMAGE_FOLDER)
+            ending = choices.choose(f"ending in {request.place}", *of_images, *_habits(*_place(request))[1])
         stem = choices.choose(f"names in {request.place}", "{0}", "{1}_{0}_1_1", "{1}-{0}-1-1")
         names = [stem.format(number, number % 2) + ending for number in range(choices.size(FILES, 211, MANY_FILES))]
     request.gave(f"{len(names):,} {'folders' if are_folders else 'files'} like `{names[0]}`", MadeUp.SIZES)
