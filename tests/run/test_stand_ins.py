@@ -29,7 +29,10 @@ SCRIPTS = {
     "nan_from_values": 'fit(np.log(np.load("absent.npy") - 0.5))',
     "nan_in_own_data": 'fit(np.log(np.load("present.npy") - 0.5))\nnp.load("absent.npy")',
     "misfit": 'data = np.load("absent.npy")\nassert data[0, 0] == 1234.5, "wrong header"\nfit(data)',
-    "fault_behind": 'data = np.load("absent.npy")\nfit(data.astype(np.float))',
+    "fault_behind": 'data = np.load("absent.npy")\nfit(np.no_such_function(data))',
+    "removed": 'assert not hasattr(np, "float")\ndata = np.load("absent.npy").astype(np.float)\n'
+    "iter(DataLoader([1])).next()\ntorch.ones(2).sum().data[0]\nfit(data)",
+    "own_datasets": 'import datasets\nfit(datasets.load_dataset("present.npy"))',
     "empty_loader": 'import glob\nfiles = glob.glob("parts/*.npy")[:3]\n'
     "fit(np.concatenate([np.load(f) for f in files]))",
     "lfs": 'fit(np.load("pointer.npy"))',
@@ -44,7 +47,10 @@ SCRIPTS = {
 
 def project(folder, script):
     pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
-    write_files(folder, {"main.py": HEAD + script, "pointer.npy": pointer})
+    write_files(
+        folder,
+        {"main.py": HEAD + script, "pointer.npy": pointer, "datasets.py": "from numpy import load as load_dataset"},
+    )
     shutil.copy(FIXTURES / "stand_ins" / "training.py", folder)
     np.save(folder / "present.npy", np.random.default_rng(0).random((16, 4)))
     return folder
@@ -78,6 +84,7 @@ def outcome(report):
         ("nan_in_own_data", "checked", ["non-finite-input"], ["absent.npy"], ""),
         ("misfit", "not_checked", [], ["absent.npy"], "main.py:9: wrong header ("),
         ("fault_behind", "partial", ["exception"], ["absent.npy"], "AttributeError"),
+        ("own_datasets", "checked", [], [], ""),
         ("empty_loader", "checked", [], ["parts/*.npy", "parts/0.npy"], ""),
         ("lfs", "checked", [], ["pointer.npy"], ""),
         ("settings", "not_checked", [], [], "config.yaml` at"),
@@ -94,6 +101,12 @@ def test_outcome(name, status, rules, stand_ins, reason, reports):
     said = reason_of(reports[name].targets[0])
     assert outcome(reports[name]) == (status, rules, stand_ins), said
     assert reason in said and "--data-dir" not in said
+
+
+@pytest.mark.xdist_group("stand-in-outcomes")
+def test_what_a_library_has_removed_is_a_finding_and_hides_nothing_after_it(reports):
+    assert findings_in(reports["removed"]) == [(line, "error", "exception") for line in (9, 10, 11)]
+    assert reports["removed"].targets[0].run.validations
 
 
 @pytest.mark.xdist_group("stand-in-outcomes")

@@ -105,9 +105,10 @@ def _perform(accounts: dict[Job, _Account], width: int | None, progress: Progres
 
 
 def _is_worth_watching(search: stand_ins.Search, account: _Account) -> bool:
-    """Where no stand-in for a download gets as far as a model, --allow-network is the better advice."""
-    has_shown_something = search.best.reach.has_run_forward or search.best.is_final or not account.needs_network
-    return search.has_helped and has_shown_something and not interrupts.requested.is_set()
+    """Where nothing comes of passing over a download, --allow-network is the better advice."""
+    only_downloads = account.needs_network and all("://" in each.what for each in search.best.stand_ins)
+    is_futile = only_downloads and not (search.best.reach.has_run_forward or search.best.is_final)
+    return search.has_helped and not is_futile and not interrupts.requested.is_set()
 
 
 def _stop_for(missed: Missed, account: _Account, search: stand_ins.Search | None) -> None:

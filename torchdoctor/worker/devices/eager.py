@@ -21,6 +21,10 @@ def install() -> None:
     compat.disable_torchscript()
     _replace_compile()
     _replace_torchscript()
+    for module in "torch.utils.tensorboard.writer", "tensorboardX.writer":  # they would draw a traced graph
+        patches.when_imported(
+            module, lambda writer: patches.replace(writer.SummaryWriter, add_graph=lambda *_, **__: None)
+        )
 
 
 def _say(compiler: str, subject: Any) -> None:

@@ -18,7 +18,7 @@ from torchdoctor.worker.script import endings, execution, want_of_data
 from torchdoctor.worker.script.loaders import Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
-from torchdoctor.worker.script.stand_ins import asking, batches, choices, last_resort, repairs
+from torchdoctor.worker.script.stand_ins import asking, batches, choices, last_resort, removed, repairs
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.tracer import tracer
@@ -100,9 +100,10 @@ class Attempt(Watcher):
         obstacle = endings.obstacle(error, self._job.target.file, self._job.script)
         is_final = want_of_data.holds_for_any_data(error) or (is_own and not batches.capped and not obstacle)
         is_final |= bool(obstacle and obstacle.code in want_of_data.BEYOND_DATA)
+        is_final &= not any(removed.repairs(error))
         self.loop.look_away()
         changes: tuple[Choices, ...] = (((BATCH_CAP, None),),) if is_own and not obstacle else ()
-        changes += repairs.changes(error)
+        changes = (*removed.repairs(error), *changes, *repairs.changes(error))
         resort = () if reach.steps else last_resort.offer(error)
         self._send(Attempted(reach, obstacle or failures.reason(error), is_final, (), changes, resort))
 

@@ -55,7 +55,11 @@ def is_own_fault(error: BaseException, loop: Loop) -> bool:
     """Whether it would be raised with the user's own data too. Only the values of a published data set are made up."""
     if not asking.given() or holds_for_any_data(error):
         return True
-    is_of_shapes = loop.failed_backward or failed_modules(error) or any(map(is_loss, failed_calls(error)))
+    calls = failed_calls(error)
+    is_before_any_cut = bool(loop.uses.all()) and loop.step < 2
+    is_of_shapes = (
+        loop.failed_backward or failed_modules(error) or any(map(is_loss, calls)) or (calls and is_before_any_cut)
+    )
     return asking.level() <= MadeUp.VALUES and bool(is_of_shapes) and not loop.tested_nan and loop.values_are_sound
 
 

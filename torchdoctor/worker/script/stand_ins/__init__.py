@@ -17,6 +17,7 @@ from torchdoctor.worker.script.stand_ins import (
     last_resort,
     loggers,
     records,
+    removed,
     sklearn_sets,
     tables,
     tokenizers,
@@ -40,6 +41,7 @@ def install(script: Script, at_any_size: bool = True) -> None:
         choices.adopt(script.choices)
         batches.install()
         last_resort.install()
+        removed.install()
 
 
 def install_for_constructors() -> None:

@@ -9,6 +9,7 @@ import lzma
 import os
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,12 +23,28 @@ from torchdoctor.worker.script.stand_ins.unknown import Unknown
 _IDX = re.compile(r"idx([13])-ubyte")  # the format of MNIST and its like
 
 
+class _EncodedLine(bytes):
+    line: str
+
+    @classmethod
+    def of(cls, line: str) -> "_EncodedLine":
+        (encoded := cls(line.encode())).line = line
+        return encoded
+
+    def strip(self, *_: Any) -> "_EncodedLine":
+        return self.of(self.line.strip())
+
+    def decode(self, *_: Any, **__: Any) -> str:
+        return self.line
+
+
 class BinaryFile(io.BufferedIOBase, MadeUpFile):
     """It has content only if the script reads the bytes itself."""
 
     def __init__(self, request: Request) -> None:
         self.request, self.name = request, request.what
         self._bytes: io.BytesIO | None = None
+        self._lines: Iterator[str] | None = None
 
     def _content(self) -> io.BytesIO:
         self._bytes = self._bytes or io.BytesIO(_bytes_for(self.request))
@@ -38,6 +55,10 @@ class BinaryFile(io.BufferedIOBase, MadeUpFile):
 
     def read(self, size: Any = -1) -> bytes:
         return self._content().read(size)
+
+    def readline(self, *_: Any) -> Any:
+        self._lines = self._lines or text.lines(self.request)
+        return _EncodedLine.of(next(self._lines, ""))
 
     def seek(self, offset: int, whence: int = 0) -> int:
         return self._content().seek(offset, whence)

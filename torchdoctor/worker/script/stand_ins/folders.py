@@ -17,8 +17,9 @@ from torchdoctor.worker.guards.overlay import Entry, Listing
 from torchdoctor.worker.script.stand_ins import asking, choices, usage, values
 from torchdoctor.worker.script.stand_ins.asking import Request
 from torchdoctor.worker.script.stand_ins.text import Line
+from torchdoctor.worker.tracing import sites
 
-MOST_NESTED = 3
+MOST_NESTED, MOST_WORDS = 3, 8
 _ENDING = re.compile(r"(?:.*\.|)(png|jpe?g|bmp|tiff?|wav|flac|mp3|npy|npz|h5|mat)|.*\.(txt|csv|json|pkl|xml)", re.I)
 _CHECKPOINT = re.compile(r"\.(pth?|ckpt|tar|safetensors)$|checkpoint|ckpt", re.I)
 _WILDCARD = re.compile(r"\*+|\?|\[.*?\]")
@@ -109,10 +110,19 @@ def _made_names(request: Request, are_folders: bool, ending: str | None = None) 
         if ending is None:
             of_images = [".png"] * (usage.caller().f_globals.get("__name__") == asking.IMAGE_FOLDER)
             ending = choices.choose(f"ending in {request.place}", *of_images, *_habits(*_place(request))[1])
-        stem = choices.choose(f"names in {request.place}", "{0}", "{1}_{0}_1_1", "{1}-{0}-1-1")
+        stem = choices.choose(f"names in {request.place}", "{0}", "{1}_{0}_1_1", "words", "{1}-{0}-1-1")
+        stem = _with_words() if stem == "words" else stem
         names = [stem.format(number, number % 2) + ending for number in range(choices.size(FILES, 211, MANY_FILES))]
     request.gave(f"{len(names):,} {'folders' if are_folders else 'files'} like `{names[0]}`", MadeUp.SIZES)
     return names
+
+
+def _with_words() -> str:
+    """A script may keep only the names that hold a word, such as that of its split."""
+    frame = sites.user_frame(usage.caller())
+    given = (*frame.f_locals.values(), *frame.f_code.co_consts) if frame else ()
+    words = (word for word in given if type(word) is str and re.fullmatch(r"[A-Za-z]{2,10}", word))
+    return "_".join(("{0}", *list(dict.fromkeys(words))[:MOST_WORDS]))
 
 
 def _place(request: Request) -> tuple[str, int]:

@@ -34,7 +34,7 @@ def install() -> None:
 
 
 def _patch(datasets: Any) -> None:
-    if hasattr(datasets, "load_dataset"):  # many a project has a module of this name
+    if hasattr(datasets, "IterableDatasetDict"):  # many a project has a module of this name
         patches.around(datasets, "load_dataset", "load_from_disk")(_load)
 
 

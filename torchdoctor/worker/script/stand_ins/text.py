@@ -3,10 +3,12 @@
 import ast
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from torchdoctor.records.stand_ins import Choices, MadeUp
+from torchdoctor.source import syntax
 from torchdoctor.worker import channel
 from torchdoctor.worker.script.stand_ins import choices, usage, values
 from torchdoctor.worker.script.stand_ins.asking import MadeUpFile, Request
@@ -157,8 +159,9 @@ class TextFile(io.TextIOBase, MadeUpFile):
 
 def repairs(error: BaseException) -> Iterator[Choices]:
     """A field that is looked up in one of the script's own tables takes its keys, and the other way about."""
-    key = error.args[0] if isinstance(error, KeyError) and error.args else None
-    for table in _tables_in(error) if isinstance(key, str) else ():
+    unlisted = re.fullmatch("'(.*)' is not in list", str(error)) if isinstance(error, ValueError) else None
+    key = error.args[0] if isinstance(error, KeyError) and error.args else unlisted and unlisted[1]
+    for table in _tables_in(error, key) if isinstance(key, str) else ():
         made_up = next((word for word in table if isinstance(word, Line)), None)
         if isinstance(key, Line):
             known = tuple("".join(str(word)) for word in itertools.islice(table, MOST_WORDS))
@@ -168,12 +171,12 @@ def repairs(error: BaseException) -> Iterator[Choices]:
             yield ((name, (*choices.learned(name, ()), key)),)
 
 
-def _tables_in(error: Any) -> Iterator[Any]:
-    """The dictionaries that the failing statement indexes, and that lack the key."""
+def _tables_in(error: BaseException, key: str) -> Iterator[Any]:
+    """The dictionaries and lists that the failing statement names, and that lack the key."""
     for site in sites.raised_at(error)[:1]:
         frame = next(frame for frame in sites.frames_of(error) if frame.f_code is site.code)
         for node in ast.walk(usage.statement_at(site.code.co_filename, site.line) or ast.Pass()):
-            if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name | ast.Attribute):
+            if isinstance(node, ast.Subscript | ast.Attribute) and syntax.dotted(node.value):
                 with channel.tolerating():
                     table = eval(ast.unparse(node.value), frame.f_globals, frame.f_locals)
-                    yield from [table] * (isinstance(table, dict) and bool(table) and error.args[0] not in table)
+                    yield from [table] * (isinstance(table, dict | list) and bool(table) and key not in table)

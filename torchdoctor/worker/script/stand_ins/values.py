@@ -26,7 +26,7 @@ _NAMES: dict[Kind, str] = {
     r"input|output|src|tgt|source|summary|document|article|premise|hypothesis|comment|tweet|context|query|word|code|"
     r"message|completion|description|body|abstract|highlights|dialogue|chosen|rejected|role|transcript\w*)_?\d?",
 }  # fmt: skip
-_FORMS = ("f2", "f3", "f1", "i1", "i2", "f4", "pictures", "square", "pairs", "f0")
+_FORMS = ("f2", "f3", "f1", "i1", "i2", "f4", "pictures", "square", "pairs", "f0", "names")
 random = np.random.default_rng(0)  # the script's own generators are left as they are
 
 
@@ -95,6 +95,8 @@ def array(name: str, first_form: str = "f2", is_in_a_row: bool = False) -> Any:
     if form == "square":
         side = choices.size(f"side of {name}", 13, rows())
         return np.maximum(random.random((side, side)) < 0.3, np.eye(side)).astype("f4")
+    if form == "names":
+        return np.array([cell("path", row) for row in range(rows())], "S")
     if form == "pairs":
         return ids((rows(), 2))
     primes = (length() if is_in_a_row else 13, 131, 137)[: max(int(form[1]) - (not is_in_a_row), 0)]
@@ -109,7 +111,8 @@ def first_form(request: Request, *names: str) -> str:
     stem = re.split(r"[/\\]", request.what)[-1].partition(".")[0]
     if any(re.search(r"(\b|_)adj", name, re.I) for name in (*names, stem)):
         return "square"
-    return "i1" if "label" in map(kind_of, names or [stem]) else "f2"
+    kinds = list(map(kind_of, names or [stem]))
+    return "i1" if "label" in kinds else "names" if names and kinds[-1] == "path" else "f2"
 
 
 def described(made: Any) -> str:
