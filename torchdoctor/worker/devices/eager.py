@@ -21,10 +21,13 @@ def install() -> None:
     compat.disable_torchscript()
     _replace_compile()
     _replace_torchscript()
-    for module in "torch.utils.tensorboard.writer", "tensorboardX.writer":  # they would draw a traced graph
-        patches.when_imported(
-            module, lambda writer: patches.replace(writer.SummaryWriter, add_graph=lambda *_, **__: None)
-        )
+    for module in "torch.utils.tensorboard.writer", "tensorboardX.writer":
+        patches.when_imported(module, _draw_no_graph)
+
+
+def _draw_no_graph(writer: Any) -> None:
+    """It would need a real trace."""
+    patches.replace(writer.SummaryWriter, add_graph=lambda *_, **__: None)
 
 
 def _say(compiler: str, subject: Any) -> None:
