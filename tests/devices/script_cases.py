@@ -138,6 +138,7 @@ def default_tensor_type():
     torch.set_default_tensor_type(torch.cuda.FloatTensor)
     try:
         on(torch.ones(2), torch.Tensor(2), torch.Tensor([1, 2]), torch.tensor([1]), nn.Linear(2, 2)(torch.ones(2)))
+        on(torch.Tensor(numpy.ones(2)), torch.Tensor(numpy.ones(2, "f4")))
         on_cpu(torch.FloatTensor(2), torch.LongTensor([1]), torch.from_numpy(numpy.ones(2)))
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)

@@ -71,6 +71,16 @@ def _set_default_type(legacy: Any) -> None:
     device, dtype = parse_type(legacy)
     torch.set_default_dtype(dtype)
     machine.default_type_device = None if device == HOST else tag_for(device)
+    if machine.default_type_device and machine.simulated:
+        patches.around(torch, "from_numpy")(_on_the_host)
+
+
+def _on_the_host(real: Any, array: Any) -> Any:
+    """Beneath, this looks just like `torch.Tensor(array)`, which follows the default type."""
+    tensor = real(array)
+    with compat.functions_off():
+        place(tensor, HOST)
+    return tensor
 
 
 def _replace_generator() -> None:

@@ -80,7 +80,7 @@ def _run_lift(op: Op, kernel: Kernel) -> Any:
     call, tensor = machine.thread.call, op.args[0]
     if call is not None and call not in _SHARE_MEMORY:
         place(tensor, ADRIFT)
-    elif call is None and machine.default_type_device and compat.storage_of(tensor).resizable():  # not `from_numpy`
+    elif call is None and machine.default_type_device:
         place(tensor, machine.default_type_device)
     return kernel(op)
 
