@@ -42,6 +42,7 @@ def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
                 notes=(*fault.notes, *assumptions),
                 related=_elsewhere(fault, at),
                 excerpt=reading.excerpt(at),
+                grid=fault.grid,
             )
 
 

@@ -10,6 +10,7 @@ from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.job import Options
+from torchdoctor.records.leak import QUALITIES, Proved
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Given, OnDevice, Remark, Resolved
@@ -41,6 +42,7 @@ def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
         stand_ins=latest(evidence.of(StandIn)),
         at=evidence.target.at,
         tree=evidence.first(ModuleTree),
+        proved=tuple(_proved(evidence, findings)),
     )
 
 
@@ -48,6 +50,15 @@ def attributed(givens: tuple[Given, ...], options: Options) -> tuple[Given, ...]
     """A worker takes a preset for a flag."""
     flagged = {"init": options.init is not None, "input": bool(options.inputs), "variables": True}
     return tuple(replace(g, source="settings") if g.source == "flag" and not flagged[g.what] else g for g in givens)
+
+
+def _proved(evidence: Evidence, findings: Sequence[Finding]) -> Iterator[Proved]:
+    """One experiment's success does not count beside another's finding, nor where its rule could not have spoken."""
+    found, level = {finding.rule for finding in findings}, made_up(evidence.of(StandIn))
+    for name, quality in QUALITIES.items():
+        bases = (rules.named(rule).rests_on for rule in quality.rules)
+        if found.isdisjoint(quality.rules) and not any(basis and basis <= level for basis in bases):
+            yield from dict.fromkeys(proof for proof in evidence.of(Proved) if proof.quality == name)
 
 
 def _unjudged(evidence: Evidence) -> Iterator[Remark]:

@@ -55,6 +55,12 @@ class Operation:
             return f"nn.{self.layer.kind}"
         return self.name
 
+    @property
+    def cause(self) -> Span | None:
+        """Where what it does was chosen: for one of torch's layers, that is where the layer was built."""
+        is_layer = self.layer and self.layer.builtin and not self.direct
+        return self.layer.built or self.at if self.layer and is_layer else self.at
+
 
 @dataclass(frozen=True)
 class Operand:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.leak import Grid
 
 
 class Family(str, Enum):
@@ -13,6 +14,11 @@ class Family(str, Enum):
     BATCH = "batch"
     GRADIENT = "gradient"
     MODE = "mode"
+    LEAK = "leak"
+    STATE = "state"
+    DATAFLOW = "dataflow"
+    LOSS = "loss"
+    SPEED = "speed"
     CRASH = "crash"
     SUPPRESSION = "suppression"
 
@@ -47,3 +53,4 @@ class Fault:
     severity: Severity = Severity.ERROR
     for_any_input: bool = False  # so a guessed input does not weaken it
     meant: str | None = None  # why it may be deliberate, from `rules/_intent.py`; that makes it a note
+    grid: Grid | None = None

@@ -69,3 +69,10 @@ class CarriedGraph(Observation):
     from_init: bool = False
     freed: Span | None = None  # the earlier backward
     shared: bool = False  # two losses of one step share the graph
+
+
+@dataclass(frozen=True)
+class UnoptimisedTerm(Observation):
+    term: Operation
+    lost: Operation  # where its way to the gradient ends
+    how: Literal["cut", "unused", "left out"]

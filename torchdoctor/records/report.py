@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Family, Related, Severity
+from torchdoctor.records.leak import Grid, Proved
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given, Remark
@@ -38,6 +39,7 @@ class Finding:
     related: tuple[Related, ...]
     excerpt: Excerpt | None
     fingerprint: str = ""  # the same in every run, wherever its line moves to
+    grid: Grid | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class TargetReport:
     outgrown: bool = False
     gap_in_baseline: bool = False
     stand_ins: tuple[StandIn, ...] = ()
+    proved: tuple[Proved, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torchdoctor.records.progress import Given
 from torchdoctor.records.report import TargetReport, Verdict
 from torchdoctor.records.stand_ins import StandIn
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import reasons, run_summary
+from torchdoctor.reporters import reasons, run_summary, wording
 from torchdoctor.reporters.console import sparkline, text
 from torchdoctor.source import places
 
@@ -34,6 +34,8 @@ def rows(target: TargetReport) -> Iterator[Row]:
         yield "", text(f"one forward saves {each}; backward frees it")
     for number, verdict in enumerate(target.verdicts):
         yield "" if number else "devices", _verdict(verdict)
+    for number, line in enumerate(wording.proved(target)):
+        yield "" if number else "proved", text((line, "green"))
     if target.spread:
         yield from _spread(target.spread)
     yield from (("note", text(reasons.words(remark))) for remark in target.remarks)

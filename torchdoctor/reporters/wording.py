@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Severity
+from torchdoctor.records.leak import QUALITIES, Grid
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import count_of
 from torchdoctor.reporters import reasons
@@ -110,3 +111,16 @@ def left_out(report: Report) -> list[str]:
 def prose_and_code(sentence: str) -> Iterator[tuple[str, bool]]:
     """A sentence's parts, each with whether it stood in backticks."""
     return ((part, bool(number % 2)) for number, part in enumerate(_CODE.split(sentence)) if part)
+
+
+def proved(target: TargetReport) -> list[str]:
+    """A line for each model of which something was proved."""
+    models = dict.fromkeys(proof.model for proof in target.proved)
+    lines = {
+        model: "; ".join(QUALITIES[p.quality].words for p in target.proved if p.model == model) for model in models
+    }
+    return [f"`{model}`: {line}" if target.run else line for model, line in lines.items()]
+
+
+def grid_title(grid: Grid) -> str:
+    return f"which steps of `{grid.source}` (across) change which steps of the output (down)"

@@ -7,7 +7,7 @@ makes the finding a note. No function may read a name that the user chose, nor a
 import ast
 
 from torchdoctor.records.batch import Mixing
-from torchdoctor.records.common import Span
+from torchdoctor.records.common import Operation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.gradient import GraphCut, UnusedParameters, ZeroGradient
 from torchdoctor.records.job import Recipe
@@ -15,6 +15,7 @@ from torchdoctor.records.loop import Resampled, RunSummary, Unoptimised, WrongMo
 from torchdoctor.records.mode import DropoutInEval
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.progress import Resolved
+from torchdoctor.records.state import Trace
 from torchdoctor.source import mentions, switches, syntax
 
 RESHAPES = {"view", "reshape", "view_as", "reshape_as", "unflatten"}
@@ -113,6 +114,80 @@ def of_mode(seen: WrongMode) -> str | None:
         return "the script draws several predictions for one input" if seen.resampled else None
     is_chosen = any(syntax.last_name(call.func) in ("eval", "train") for call in _calls_at(seen.switched))
     return "eval mode is chosen for training, and for nothing else" if is_chosen and not seen.mode_serves_both else None
+
+
+def of_future(evidence: str, how: str, has_encoder: bool) -> str | None:
+    if has_encoder:
+        return "a separate branch reads the whole sequence, as an autoencoder's encoder does"
+    if evidence == "optional mask":
+        return "a branch that was not taken applies the mask, so this layer may be set to look both ways"
+    if evidence == "convolution" and how in ("attention", "recurrence"):
+        return "only the convolutions show that it is to look backwards"
+    is_slight = evidence == "convolution" and how == "batch norm"
+    return "in eval mode it is causal, and a large batch's statistics tell little" if is_slight else None
+
+
+def of_padding(told: str, kind: str, side_is_known: bool) -> str | None:
+    if told == "index":
+        return "the model is given no mask or lengths, so every sequence may be padded to one length"
+    if kind == "margin":
+        return "only the last few steps see it, which many convolutional models accept"
+    return "it is right if you pad on the left" if kind == "last step" and not side_is_known else None
+
+
+def of_repeated(at: Span | None, has_own_name: bool) -> str | None:
+    if has_own_name:
+        return "the model also holds it under a name of its own, as a shared layer"
+    is_chosen = at and any(isinstance(node, ast.If) for node in mentions.statements_around(at) if not _is_main(node))
+    return "a branch chooses this" if is_chosen else None
+
+
+def of_trace(trace: Trace) -> str | None:
+    if trace.is_library:
+        return "a library's layer keeps it"
+    if trace.is_of_weights:
+        return "it depends only on the weights, as the estimate in spectral norm does"
+    if trace.is_saved or trace.spoils_training:
+        return None
+    if trace.reset:
+        return "other code resets it"
+    return "each batch may continue the sequences of the last" if trace.is_a_stream else None
+
+
+def of_dead_input(is_unread: bool, may_be_used: bool) -> str | None:
+    if is_unread:
+        return "the argument may be there so that several models can be called alike"
+    return "a branch that was not taken may use it" if may_be_used else None
+
+
+def of_size(evidence: Evidence, layer: Operation) -> str | None:
+    """For what follows from a layer's width, unless that is written as a number."""
+    calls = _calls_at(layer.cause)
+    is_written = any(isinstance(size, ast.Constant) for call in calls[:1] for size in call.args[1:2])
+    return "the layer's size was guessed" if "number" in _recipe(evidence).placeholders and not is_written else None
+
+
+def of_order(how: str) -> str | None:
+    return "the tokens may be a set" if how == "ids" else None
+
+
+def of_targets(is_noise: bool) -> str | None:
+    return "the targets come from `randn`, and your real ones may lie within the range" if is_noise else None
+
+
+def of_first_loss(is_scaled: bool, evidence: Evidence) -> str | None:
+    return "the scores are scaled up, as a margin loss's are" if is_scaled else of_gain(evidence)
+
+
+def of_gain(evidence: Evidence) -> str | None:
+    recipe = _recipe(evidence)
+    if "weights" in recipe.placeholders:
+        return "random weights stand in for those that it would load"
+    return "its depth or its widths were guessed" if recipe.init_guessed and "number" in recipe.placeholders else None
+
+
+def _is_main(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in syntax.names_read_now(node.test)
 
 
 def _calls_at(place: Span | None) -> list[ast.Call]:

@@ -17,7 +17,7 @@ from dataclasses import replace
 
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
-from torchdoctor.records.numerics import NonFinite
+from torchdoctor.records.numerics import NonFinite, Uninitialised
 from torchdoctor.records.precision import HalfNonFinite
 from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _half_precision, _non_finite, rule
@@ -25,6 +25,8 @@ from torchdoctor.rules import _half_precision, _non_finite, rule
 
 @rule(Family.NUMERICS, rests_on=MadeUp.VALUES)
 def half_overflow(evidence: Evidence) -> Iterator[Fault]:
+    if evidence.first(Uninitialised):  # whatever was in that memory may be of any size
+        return iter(())
     in_float32 = {seen.born.at for seen in evidence.of(NonFinite)}
     only_in_half = (found for found in evidence.of(HalfNonFinite) if found.seen.born.at not in in_float32)
     return (_half_precision.weighed(_describe(found), found.dtype, found.asked_by) for found in only_in_half)

@@ -150,6 +150,12 @@ def statements_around(place: Span) -> list[ast.stmt]:
     return [node for _, node in _nodes(place.file) if isinstance(node, ast.stmt) and _spans(node, place.line)]
 
 
+def is_within(place: Span, functions: Collection[tuple[str, int]]) -> bool:
+    """Each function is given by its file, and its first line as its code has it."""
+    around = (node for node in statements_around(place) if isinstance(node, syntax.FUNCTIONS))
+    return any((place.file, min(part.lineno for part in (node, *node.decorator_list))) in functions for node in around)
+
+
 def _spans(node: ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)
 

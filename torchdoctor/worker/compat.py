@@ -128,6 +128,12 @@ def version(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
+def dispatch_as_now() -> Callable[[], Any]:
+    """Gives contexts in which modes and autocast are as they are now, whatever has switched them off since."""
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return lambda: _C._ForceDispatchKeyGuard(*keys)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 

@@ -51,6 +51,7 @@ def _target(target: TargetReport) -> dict[str, Any]:
             for verdict in target.verdicts
         ],
         "nan_spread": {"planted": spread.planted, "reached": spread.reached} if isinstance(spread, Spread) else None,
+        "proved": list(dict.fromkeys(proof.quality for proof in target.proved)),
         "stand_ins": stand_ins.fields(target.stand_ins),
         "notes": [reasons.words(remark) for remark in target.remarks],
         **({"run": run_summary.fields(target.run)} if target.run else {}),
@@ -73,6 +74,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "column": finding.at.column,
         "end_line": places.cell_and_line(Span(finding.at.file, finding.at.end_line))[1],
         "end_column": finding.at.end_column,
+        **({"grid": {"input": finding.grid.source, "reached": finding.grid.reached}} if finding.grid else {}),
         "related": [{**_place(related.at), "message": related.message} for related in finding.related if related.at],
     }
 

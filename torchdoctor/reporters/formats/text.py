@@ -1,6 +1,7 @@
 """The report for people: each model's vital signs, then each finding as a compiler would put it."""
 
 import io
+from collections.abc import Iterator
 from typing import TextIO
 
 from rich.cells import cell_len, set_cell_size
@@ -9,6 +10,7 @@ from rich.text import Text
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Severity
+from torchdoctor.records.leak import Grid
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.records.structure import ModuleTree
@@ -110,8 +112,22 @@ def _print_finding(finding: Finding, report: Report, console: Console) -> None:
     if rows := excerpt_rows(finding, console.width if console.is_terminal else None):
         for row in text((f"{margin} |", _GUTTER)), *rows, text((f"{margin} |", _GUTTER)):
             console.print(row)
+    if finding.grid:
+        print_hanging(console, text((f"{margin} = ", _GUTTER)), text(wording.grid_title(finding.grid)))
+        for row in _grid_rows(finding.grid):
+            console.print(text(f"{margin}   "), row, sep="")
     for kind, body in *(("note", note) for note in wording.notes(finding, report)), ("help", finding.help):
         print_hanging(console, text((f"{margin} = ", _GUTTER), (f"{kind}: ", "bold")), text(body))
+
+
+def _grid_rows(grid: Grid) -> Iterator[Text]:
+    yield text(("  " + "".join(f" {step}" for step in range(len(grid.reached))), "dim"))
+    for output, row in enumerate(grid.reached):
+        cells = [
+            (" ·", "dim") if not hit else (" X", "bold red") if step > output else (" ■", "")
+            for step, hit in enumerate(row)
+        ]
+        yield text((f" {output}", "dim"), *cells, ("" if output else "   X: from the future", "dim"))
 
 
 def _margin(finding: Finding) -> str:

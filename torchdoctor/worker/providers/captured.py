@@ -79,12 +79,16 @@ class Captured(Observer):
         subject.use(self.inputs.changed(self._as_the_weights))
         effort.choose_batch(subject)
         effort.assess(subject)
+        self.lend_loss(subject)
+        return subject
+
+    def lend_loss(self, subject: Subject) -> None:
+        """To a subject that has been given these inputs."""
         with channel.tolerating():  # its targets may not follow a smaller input
             loss = functools.partial(self._loss, axes.batch_of(subject.given) or 1, axes.batch_of(subject.inputs) or 1)
             if self._root and subject.recipe.fits:
                 subject.step(loss_of=loss).backward()
                 subject.loss = loss
-        return subject
 
     def _as_the_weights(self, _: str, tensor: torch.Tensor) -> torch.Tensor:
         """The script's autocast does not cover the probes."""
@@ -117,4 +121,6 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     with unobserved():
         if isinstance(tensor, nn.Parameter) or facts(tensor).blank:
             return tensor
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        copy = tensor.detach().clone().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        facts(copy).filled = facts(tensor).filled
+        return copy

@@ -22,7 +22,7 @@ from torchdoctor.worker.analyses.trial import Trial, attempt
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.blame.requirements import requirements_of
 from torchdoctor.worker.providers import flags, project
-from torchdoctor.worker.providers.file import environment, examples
+from torchdoctor.worker.providers.file import environment, examples, scoring
 from torchdoctor.worker.providers.file.building import CONVENTION, Builder, NotAModel
 from torchdoctor.worker.providers.guess import certainty
 from torchdoctor.worker.providers.guess.constructor import WITHOUT_WEIGHTS, Guesses
@@ -68,6 +68,7 @@ def _subject(builder: Builder, model: nn.Module, options: Options, recipe: Recip
         recipe,
         build=lambda: builder.build(recipe.init, recipe.fits),
         loss_calls=lambda: examples.losses_after(builder),
+        take_loss=lambda subject: scoring.lend(builder, subject),
         root_cause=lambda error: builder.session.root_cause(error),
     )
 

@@ -35,6 +35,7 @@ from torchdoctor.worker.script.watchers.optimizers import Optimizers
 from torchdoctor.worker.script.watchers.samples import Samples
 from torchdoctor.worker.script.watchers.sizes import Sizes
 from torchdoctor.worker.script.watchers.sources import Sources
+from torchdoctor.worker.script.watchers.terms import Terms
 from torchdoctor.worker.script.watchers.uninitialised import Initialisation
 from torchdoctor.worker.script.watchers.vitals import Vitals
 from torchdoctor.worker.tracing.tracer import failed_calls
@@ -62,7 +63,7 @@ class Watch(Watcher):
 
     def install(self) -> None:
         loop, gradients = self.loop, Gradients(self.loop)
-        kinds = Numerics, FailedBackward, Clearing, Copies, Initialisation, Leaks, Modes, Broadcasts, Moves
+        kinds = Numerics, FailedBackward, Clearing, Copies, Initialisation, Leaks, Modes, Broadcasts, Moves, Terms
         first = self, Sizes(loop, lambda: self._end("stopped")), self._sources, self._samples, self._capture
         loop.install([*first, *(kind(loop) for kind in kinds), gradients, Optimizers(loop, gradients), self._vitals])
         loop.attach(Activations())

@@ -68,6 +68,10 @@ def assess(subject: Subject) -> str | None:
     return cut
 
 
+def bytes_made(subject: Subject, inputs: Inputs) -> int:
+    return _effort_of(subject, inputs).bytes
+
+
 def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
     subject.reset()  # it may have kept something of the size that it last saw
     subject.model.train()

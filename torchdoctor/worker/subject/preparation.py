@@ -9,6 +9,8 @@ from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import unobserved
 
+FAINT = 1e-3  # LayerScale starts at 1e-4 to 1e-6
+
 
 def any_along(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:
     """`any`, over all axes but this one. On floats, the two extremes are several times quicker. Call it unobserved."""
@@ -23,11 +25,16 @@ def add_noise(parameter: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(parameter)  # so that the change is undone later
 
 
-def perturb(model: nn.Module) -> list[str]:
+def perturb(model: nn.Module, faint_too: bool = False) -> list[str]:
     """Add noise to all-zero parameters: a zeroed scale or head would otherwise hide all that lies before it."""
+
+    def hides(parameter: torch.Tensor) -> bool:
+        is_scale = faint_too and parameter.numel() == max(parameter.shape, default=1)
+        return bool(parameter.abs().max() < FAINT) if is_scale else not any_along(parameter)
+
     with unobserved():
         floats = ((name, p) for name, p in trainable(model).items() if p.is_floating_point() and not facts(p).blank)
-        zeroed = {name: parameter for name, parameter in floats if not any_along(parameter)}
+        zeroed = {name: parameter for name, parameter in floats if hides(parameter)}
     for parameter in zeroed.values():
         add_noise(parameter)
     return list(zeroed)

@@ -65,7 +65,8 @@ class _Kept:
             return False
         if facts(tensor) is not facts(self._data):  # it has been moved, or given other data
             tensor.data = self._data
-        if self._values is not None:
+        # numpy and batch norm write without leaving a mark, but not into what is large.
+        if self._values is not None and (tensor.nbytes <= WORTH_COPYING or _mark(tensor) != self._mark):
             self._data.copy_(self._values)
         if tensor.is_leaf:
             tensor.grad, tensor.requires_grad = None, self._requires_grad

@@ -36,6 +36,7 @@ class Subject:
     optimizers: Sequence[torch.optim.Optimizer] = ()
     other_models: Sequence[nn.Module] = ()
     loss_calls: Callable[[], Iterable[Operation]] = tuple  # of a file that is read and not run: what gets the output
+    take_loss: Callable[["Subject"], None] = lambda _: None  # from such a file, with the inputs that go with it
     root_cause: Callable[[BaseException], BaseException] = lambda error: error
     on_host: set[str] = field(default_factory=set)  # the inputs that are not moved
     nans_given: list[NonFiniteInput] = field(default_factory=list, init=False)

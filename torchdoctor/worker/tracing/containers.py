@@ -12,7 +12,7 @@ from torchdoctor.worker import compat
 
 Opens = Callable[[Any], bool] | None  # which objects, other than containers, to look inside
 MAX_DEPTH = 6
-MANY = 16
+MANY, LONG = 16, 1000
 _ATOMS = {int, float, bool, str, bytes, type(None), slice, torch.dtype, torch.Size}
 
 
@@ -49,10 +49,11 @@ def walk(value: Any, opens: Opens = None, depth: int = MAX_DEPTH, newest: int = 
             yield from walk(part, opens, depth - 1, newest)
 
 
-def mapped(value: Any, change: Callable[[Any], Any], opens: Opens = None) -> Any:
-    """A copy with every leaf changed."""
-    parts, rebuild = split(value, opens)
-    return rebuild([mapped(part, change, opens) for part in parts]) if rebuild else change(value)
+def mapped(value: Any, change: Callable[[Any], Any], opens: Opens = None, only: Sequence[type] = ()) -> Any:
+    """A copy with every leaf changed. With `only`, any other container is a leaf, and so is a long one."""
+    is_leaf = only and (type(value) not in only or len(value) > LONG)
+    parts, rebuild = ((), None) if is_leaf else split(value, opens)
+    return rebuild([mapped(part, change, opens, only) for part in parts]) if rebuild else change(value)
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:

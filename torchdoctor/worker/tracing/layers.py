@@ -2,31 +2,36 @@
 
 import inspect
 import sys
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdoctor.records.common import Layer, Weight
 from torchdoctor.worker import patches
-from torchdoctor.worker.tracing import sites
+from torchdoctor.worker.tracing import containers, sites
 from torchdoctor.worker.tracing.sites import Site
 
 # A plain number in the module's `__dict__`: it survives `deepcopy`, and a pickled model does not need us to load.
 _KEY = "_torchdoctor_construction"
 _LOADED = "_torchdoctor_loaded"
+PLAIN = list, tuple, dict, OrderedDict
 _constructions: list["Construction"] = []
 _paths = WeakIdKeyDictionary()  # a new module often takes the `id` of one that has died
 
 
 class Construction:
-    __slots__ = "assigned", "in_forward", "site"
+    __slots__ = "arguments", "assigned", "in_forward", "site"
 
     def __init__(self, site: Site | None, in_forward: bool) -> None:
         self.site, self.in_forward = site, in_forward
         self.assigned: dict[str, Site] = {}
+        self.arguments: Any = None  # its constructor's, as (args, kwargs), with weak references to modules and tensors
 
 
 _UNKNOWN = Construction(None, False)
@@ -110,10 +115,13 @@ def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) 
         real(self, *args, **kwargs)
         frame: Any = sys._getframe(2)
         # The module was built where its class was called, not at its own `super().__init__()`.
+        constructor = None
         while frame.f_back and frame.f_code.co_name == "__init__" and _is_method_of(frame, self):
-            frame = frame.f_back
+            constructor, frame = frame, frame.f_back
         frame = sites.user_frame(frame)
-        record_construction(self, sites.site_of(frame) if frame else None, in_forward())
+        construction = record_construction(self, sites.site_of(frame) if frame else None, in_forward())
+        if not construction.in_forward:
+            construction.arguments = _arguments_in(constructor) if constructor else ((), {})
         built(self)
 
     @patches.around(nn.Module, "__setattr__", "register_buffer")
@@ -130,3 +138,14 @@ def install(in_forward: Callable[[], bool], built: Callable[[nn.Module], None]) 
 
 def _is_method_of(frame: Any, instance: object) -> bool:
     return any(getattr(vars(kind).get("__init__"), "__code__", None) is frame.f_code for kind in type(instance).__mro__)
+
+
+def _arguments_in(constructor: Any) -> Any:
+    given, code = inspect.getargvalues(constructor), constructor.f_code
+    values = given.locals
+    args = (*map(values.get, given.args[1 : code.co_argcount]), *values.get(given.varargs or "", ()))
+    kwargs = {name: values.get(name) for name in given.args[code.co_argcount :]} | values.get(given.keywords or "", {})
+    kept = nn.Module | torch.Tensor
+    return containers.mapped(
+        (args, kwargs), lambda each: weakref.ref(each) if isinstance(each, kept) else each, only=PLAIN
+    )

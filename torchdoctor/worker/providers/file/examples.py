@@ -144,7 +144,7 @@ def losses_after(builder: Builder) -> Iterator[Operation]:
                 if (
                     call.args
                     and _is_output(call.args[0], example, outputs)
-                    and (name := _loss(call, statement, builder))
+                    and (name := torch_name(call, statement, builder))
                 ):
                     yield Operation(name, reading.span_of(builder.target.file, call), direct=True)
             if isinstance(statement.node, ast.Assign):
@@ -158,9 +158,10 @@ def _is_output(node: ast.expr, example: Example, outputs: set[str]) -> bool:
     return node is example.call or syntax.dotted(node) in outputs
 
 
-def _loss(call: ast.Call, statement: Statement, builder: Builder) -> str | None:
+def torch_name(call: ast.Call, statement: Statement, builder: Builder) -> str:
+    """Of the function or layer that is called, if it is one of torch's."""
     loss = None
     with channel.tolerating(), impatient():
         loss = builder.session.evaluate(call.func, statement)
     named = type(loss) if isinstance(loss, nn.Module) else loss
-    return getattr(named, "__name__", None) if getattr(named, "__module__", "").startswith("torch.") else None
+    return getattr(named, "__name__", "") if str(getattr(named, "__module__", "")).startswith("torch.") else ""
