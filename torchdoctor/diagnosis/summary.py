@@ -10,10 +10,10 @@ from torchdoctor.records.crash import Died, Raised
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Severity
 from torchdoctor.records.job import Options
-from torchdoctor.records.leak import QUALITIES, Proved
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats, StepPeak
 from torchdoctor.records.progress import Finished, Given, OnDevice, Remark, Resolved
+from torchdoctor.records.proofs import QUALITIES, Proved
 from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
 from torchdoctor.records.stand_ins import StandIn, latest, made_up

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from torchdoctor.records.common import Span
-from torchdoctor.records.leak import Grid
+from torchdoctor.records.proofs import Grid
 
 
 class Family(str, Enum):

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Literal
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Family, Related, Severity
-from torchdoctor.records.leak import Grid, Proved
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given, Remark
+from torchdoctor.records.proofs import Grid, Proved
 from torchdoctor.records.reasons import Reason
 from torchdoctor.records.stand_ins import StandIn
 from torchdoctor.records.structure import ModuleTree

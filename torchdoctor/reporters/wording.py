@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Severity
-from torchdoctor.records.leak import QUALITIES, Grid
+from torchdoctor.records.proofs import QUALITIES, Grid
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import count_of
 from torchdoctor.reporters import reasons

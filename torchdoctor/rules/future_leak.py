@@ -21,7 +21,7 @@ from typing import Literal
 from torchdoctor.records.common import Observation, Operation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
-from torchdoctor.records.leak import Grid
+from torchdoctor.records.proofs import Grid
 from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _intent, rule
 
@@ -38,8 +38,8 @@ _CAUSES = {
     "late": ("the mask comes after the softmax, whose sum has the future in it", _MASK_FIRST),
     "misapplied": (
         "this mask lets later steps through",
-        "check its side, diagonal and values: True hides a step in `masked_fill` and nn.MultiheadAttention, and keeps "
-        "it in `scaled_dot_product_attention`; a float mask is added",
+        "check its side and its diagonal. True hides a step in `masked_fill` and nn.MultiheadAttention, and keeps it "
+        "in `scaled_dot_product_attention`; a float mask is added to the scores",
     ),
     "softmax": ("{} sums over later steps", "take the softmax along the keys, which are the last axis"),
     "attention": ("{} attends to every step", "give it the causal mask on every path, combined with any padding mask"),

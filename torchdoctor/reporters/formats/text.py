@@ -10,8 +10,8 @@ from rich.text import Text
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Severity
-from torchdoctor.records.leak import Grid
 from torchdoctor.records.plan import PlanReport
+from torchdoctor.records.proofs import Grid
 from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.records.structure import ModuleTree
 from torchdoctor.records.units import count_of

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torchdoctor.records.leak import Proved
+from torchdoctor.records.proofs import Proved
 from torchdoctor.records.units import MIB
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses.comparing import is_masklike, outputs_differ, shaken

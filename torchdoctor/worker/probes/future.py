@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torchdoctor.records.common import Observation
-from torchdoctor.records.leak import Grid
+from torchdoctor.records.proofs import Grid
 from torchdoctor.rules.future_leak import FutureLeak
 from torchdoctor.source import mentions
 from torchdoctor.worker.analyses import masks, padding, sequences, targets
