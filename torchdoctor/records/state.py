@@ -18,4 +18,5 @@ class Trace(Observation):
     reset: Span | None = None  # by code that forward did not run
     is_of_weights: bool = False  # it depends on no input
     is_a_stream: bool = False  # the state of a recurrence that predicts for each step
+    is_a_collection: bool = False
     is_library: bool = False

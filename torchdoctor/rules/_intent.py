@@ -175,8 +175,8 @@ def of_targets(is_noise: bool) -> str | None:
     return "the targets come from `randn`, and your real ones may lie within the range" if is_noise else None
 
 
-def of_first_loss(is_scaled: bool, evidence: Evidence) -> str | None:
-    return "the scores are scaled up, as a margin loss's are" if is_scaled else of_gain(evidence)
+def of_first_loss(is_cosine: bool, evidence: Evidence) -> str | None:
+    return "the scores are cosines that are scaled up, as a margin loss's are" if is_cosine else of_gain(evidence)
 
 
 def of_gain(evidence: Evidence) -> str | None:

@@ -2,8 +2,8 @@
 
 ## Why it matters
 Statistics that are updated in validation carry its data into the checkpoint, and make scores depend on the order of the
-batches. A setting that is overwritten, such as a dropout rate, stays so when training goes on. A change that no output
-shows, as in a counter or a cache, is not reported.
+batches. A setting that is overwritten, such as a dropout rate, stays so when training goes on. A counter or a cache
+that no output shows is not reported.
 
 ## Example
     self.mean.lerp_(x.mean(0), 0.1)
@@ -27,10 +27,10 @@ def evaluation_changes_model(evidence: Evidence) -> Iterator[Fault]:
         if trace.is_saved or trace.spoils_training:
             later = "the next training step" if trace.spoils_training else "the next prediction"
             yield Fault(
-                f"a call in eval mode changes `{trace.attribute}`, and with it {later}",
+                f"a call in eval mode changes `{trace.attribute}`" + f", and with it {later}" * bool(trace.change),
                 at=trace.written,
                 label="this runs in eval mode too",
-                notes=(f"the output of {later} moved by {trace.change:.2g} of its largest value",),
+                notes=(f"the output of {later} moved by {trace.change:.2g} of its largest value",) * bool(trace.change),
                 related=_wording.at(trace.first, "{} is the first to differ"),
                 help="keep the value in a local variable"
                 if trace.spoils_training and not trace.is_saved

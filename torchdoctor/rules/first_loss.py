@@ -34,7 +34,7 @@ class FirstLoss(Observation):
     value: float
     chance: float
     is_tied: bool
-    is_scaled: bool
+    is_cosine: bool
 
 
 @rule(Family.LOSS, rests_on=MadeUp.VALUES)
@@ -50,5 +50,5 @@ def first_loss(evidence: Evidence) -> Iterator[Fault]:
             related=(*_wording.at(seen.loss, "{} is taken here"), *_wording.at(seen.scores, "{} makes the scores")),
             help="draw the last layer's weights with a std near 0.02, and scale the inputs to about 1",
             severity=Severity.WARNING,
-            meant=_intent.of_first_loss(seen.is_scaled, evidence),
+            meant=_intent.of_first_loss(seen.is_cosine, evidence),
         )

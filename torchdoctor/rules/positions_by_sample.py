@@ -29,7 +29,7 @@ class PositionsBySample(Observation):
     data: tuple[int, ...]
 
 
-@rule(Family.BATCH, rests_on=MadeUp.AXES)
+@rule(Family.DATAFLOW, rests_on=MadeUp.AXES)
 def positions_by_sample(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(PositionsBySample):
         yield Fault(

@@ -2,7 +2,7 @@
 
 ## Why it matters
 The GPU waits while Python builds it, and again for the copy, in every step. A buffer is built once and moves with the
-model. Tensors of under 1,024 elements, and those filled with one value, are not reported.
+model. Computed tensors of under 1,024 elements, and those filled with one value, are not reported.
 
 ## Example
     x = x + sinusoids(x.size(1), x.size(2)).to(x.device)

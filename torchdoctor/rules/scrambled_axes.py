@@ -29,7 +29,7 @@ class Scrambled(Observation):
     reshape: Operation
     before: tuple[int, ...]
     after: tuple[int, ...]
-    size: int
+    size: int | None  # of the axis that both have
 
 
 @rule(Family.DATAFLOW, rests_on=MadeUp.AXES)
@@ -42,7 +42,11 @@ def scrambled_axes(evidence: Evidence) -> Iterator[Fault]:
                 f"`{seen.reshape.title}` moves an axis without moving its elements",
                 at=seen.reshape.at,
                 label=f"{list(seen.before)} becomes {list(seen.after)}",
-                notes=(f"both have an axis of {seen.size}, and other elements lie along it",),
+                notes=(
+                    f"both have an axis of {seen.size}, and other elements lie along it"
+                    if seen.size
+                    else "the last axis is filled with neighbouring places, and not with the channels of one place",
+                ),
                 help="move axes with `transpose` or `permute`, and reshape only to split or merge neighbours",
                 severity=Severity.WARNING,
             )

@@ -24,13 +24,15 @@ from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _intent, rule
 
 SHOWN = 8
+_SKIP = "add normalisation or skip connections"
+_CURES = dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d"), f"use `nn.init.kaiming_normal_`, or {_SKIP}")
+_CURES["sigmoid"] = f"a sigmoid passes on a quarter of a change at most: take ReLU or GELU, or {_SKIP}"
 
 
 @dataclass(frozen=True)
 class Gain(Observation):
-    layer: Operation  # by which it is a hundredfold
+    strongest: Operation
     initialised: Span | None
-    sigmoid: Operation | None
     gains: tuple[float, ...]  # after each layer
 
 
@@ -41,17 +43,17 @@ def signal_gain(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(Gain):
         stride = -(-len(seen.gains) // SHOWN)
         series = ", ".join(f"{gain:.1g}" for gain in seen.gains[::stride])
-        is_chosen = seen.initialised not in (None, seen.layer.cause)
-        cure = "use `nn.init.kaiming_normal_`, or add normalisation or skip connections"
+        is_chosen = seen.initialised not in (None, seen.strongest.cause)
+        cure = _CURES.get(
+            seen.strongest.name, "scale it down, or normalise its result" if seen.gains[-1] > 1 else _SKIP
+        )
         yield Fault(
             f"the signal {'vanishes' if seen.gains[-1] < 1 else 'explodes'} over {len(seen.gains)} layers",
-            at=seen.initialised if is_chosen else seen.sigmoid.cause if seen.sigmoid else seen.layer.cause,
-            label="the weights get their scale here" if is_chosen else "by here it has changed a hundredfold",
+            at=seen.initialised if is_chosen else seen.strongest.cause,
+            label="the weights get their scale here" if is_chosen else f"`{seen.strongest.title}` does the most to it",
             notes=(f"a change of input, after {'each layer' if stride == 1 else f'every {stride} layers'}: {series}",),
-            related=(Related(seen.layer.cause, "one of the layers is built here"),),
-            help=f"a sigmoid passes on a quarter of a change at most: take ReLU or GELU, and {cure}"
-            if seen.sigmoid
-            else cure,
+            related=(Related(seen.strongest.cause, "one of the layers is built here"),),
+            help=cure,
             severity=Severity.WARNING,
             meant=_intent.of_gain(evidence),
         )

@@ -23,10 +23,9 @@ from torchdoctor.rules import _intent, _wording, rule
 
 @rule(Family.STATE)
 def state_between_calls(evidence: Evidence) -> Iterator[Fault]:
-    if evidence.first(CarriedGraph):  # whose mend comes first, and is often this one's too
-        return
     for trace in evidence.of(Trace):
-        if not trace.is_saved and not trace.spoils_training:
+        is_told = evidence.first(CarriedGraph) and not trace.is_a_collection  # and its mend comes first
+        if not (trace.is_saved or trace.spoils_training or is_told):
             yield Fault(
                 "a prediction depends on the call before it"
                 + (f", through `{trace.attribute}`" if trace.attribute else ""),
@@ -34,7 +33,8 @@ def state_between_calls(evidence: Evidence) -> Iterator[Fault]:
                 label="this outlives the call"
                 if trace.attribute
                 else "this reads what an earlier call left outside the model",
-                notes=(f"after a call on other data, the output moved by {trace.change:.2g} of its largest value",),
+                notes=(f"after a call on other data, the output moved by {trace.change:.2g} of its largest value",)
+                * bool(trace.change),
                 related=(
                     *_wording.at(trace.first, "{} is the first to differ"),
                     Related(trace.reset, "it is reset here"),

@@ -37,7 +37,7 @@ def target_in_input(evidence: Evidence) -> Iterator[Fault]:
         yield Fault(
             f"the target is among the inputs, as `{name}`",
             at=seen.entry.at,
-            label="it goes into the model here",
+            label="it goes into the model here" if seen.entry.layer else "the input has the target in it",
             notes=("it equals the target in every sample, and the prediction depends on it",),
             related=_wording.at(seen.target, "the target is taken here"),
             help="leave it out of what the model reads",

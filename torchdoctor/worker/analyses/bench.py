@@ -22,7 +22,7 @@ from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.subject.snapshot import WORTH_COPYING, Snapshot
 from torchdoctor.worker.subject.step import reseed
 from torchdoctor.worker.subject.subject import Subject
-from torchdoctor.worker.tracing import layers
+from torchdoctor.worker.tracing import holdings, layers
 from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.tracer import tracer, unobserved
 
@@ -93,10 +93,14 @@ class Bench:
         for norm in norms:
             norm.momentum = 1.0
         before = self._snapshot()
-        if self.record(training=True, afresh=False).error:
+        if (first := self.record(training=True, afresh=False)).error:
             before.restore()
             self._needs_grad = True  # forward may differentiate
-            self._must(self.record(training=True, afresh=False))
+            first = self._must(self.record(training=True, afresh=False))
+        held = (holding for holding in holdings.holdings(self.model) if isinstance(holding.value, torch.Tensor))
+        self.kept_from_first_call = {
+            each.path for each in held if (maker := first.maker_of(each.value)) and maker.sources
+        }
         for norm, momentum in norms.items():
             norm.momentum = momentum
 

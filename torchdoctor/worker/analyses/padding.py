@@ -70,7 +70,11 @@ def padding_of(inputs: Inputs, recording: Recording, axis: Axis) -> Padding:
     signal, others = tensors[axis.label], {label: t for label, t in tensors.items() if label != axis.label}
     found = (_mask(label, tensor, signal, axis) for label, tensor in others.items())
     masks = [mask for mask in found if mask and _serves_as_mask(mask, recording)]
-    lengths = [label for label, t in others.items() if could_be_lengths(t, axis) and _counts(label, t, recording, axis)]
+    lengths = [
+        label
+        for label, t in others.items()
+        if could_be_lengths(t, axis) and (_fits(t, signal, axis) or _counts(label, t, recording, axis))
+    ]
     if signal.is_floating_point() or signal.dim() != 2:
         return Padding(axis, masks, lengths)
     embeddings = (node for node in recording.named({"embedding"}) if node.sources == {axis.label})
@@ -131,7 +135,9 @@ def _readers(label: str, recording: Recording) -> list[Node]:
 def _maskings(starts: list[Node]) -> list[Node]:
     """Where what these calls make is laid over an activation."""
     derived = reach(starts, lambda node: () if node.is_activation else node.users)
-    return [node for node in derived if node.name in MASKING and (node.is_activation or len(node.sources) > 1)]
+    return [
+        node for node in derived if node.name in MASKING | {"div"} and (node.is_activation or len(node.sources) > 1)
+    ]
 
 
 def _serves_as_mask(mask: Mask, recording: Recording) -> bool:
@@ -140,6 +146,13 @@ def _serves_as_mask(mask: Mask, recording: Recording) -> bool:
     is_packed = any(node.name in _COUNTING for node in reach(readers, lambda n: () if n.is_activation else n.users))
     is_ignored = not any(node.is_activation for node in reach(readers, lambda n: () if n.is_activation else n.users))
     return bool(_maskings(readers)) or is_packed or (is_ignored and mask.side is not None)
+
+
+def _fits(lengths: torch.Tensor, signal: torch.Tensor, axis: Axis) -> bool:
+    """Each sample is zero from its length on, and not just before."""
+    rows = signal.movedim((axis.of_batch, axis.number), (0, 1)).reshape(axis.samples, axis.steps, -1)
+    ends = (rows.any(-1) * torch.arange(1, axis.steps + 1)).amax(1)
+    return bool(ends.min() < axis.steps) and torch.equal(ends, lengths.flatten().long())
 
 
 def _counts(label: str, tensor: torch.Tensor, recording: Recording, axis: Axis) -> bool:

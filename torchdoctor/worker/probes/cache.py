@@ -1,7 +1,7 @@
 """Decode the last step from what the earlier ones left, against the full pass."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ Outcome = CacheMismatch | bool  # False where nothing was carried
 def cache(bench: Bench) -> Iterator[Observation]:
     defaults = {name: each.default for name, each in signatures.signature_of(bench.model.forward).parameters.items()}
     values = defaults | {argument.name: argument.value for argument in bench.inputs.arguments}
-    if len(values) < 2 or not any(map(mixes_steps, bench.base.nodes)):
+    if len(values) < 2 or not any(mixes_steps(node) or node.name == "conv1d" for node in bench.base.nodes):
         return
     for axis in itertools.islice((axis for axis in sequences.axes_of_steps(bench) if axis.number < 2), 2):
         timeline = sequences.timeline_of(bench, axis)
@@ -84,13 +84,13 @@ class _Decoding:
                     yield self._compare(step, full, name)
             for carry in self._carries(first):
                 for name in self._slots(carry):
-                    yield from self._with_carry(inputs, name, carry, full)
+                    yield from self._with_carry(inputs, name, carry, full, first)
             for name, empty in (
                 itertools.product(self._named(None)[:2], (dict, list)) if not self._carries(first) else ()
             ):
                 filled = bench.attempt(with_argument(earlier, name, carry := empty()))
                 if filled and next(tensors_within(carry), None) is not None:
-                    yield from self._with_carry(inputs, name, carry, full)
+                    yield from self._with_carry(inputs, name, carry, full, filled)
 
     def _is_causal(self, first: Recording, full: Recording) -> bool:
         early, whole = self._timeline.node_in(first), self._timeline.node_in(full)
@@ -115,7 +115,9 @@ class _Decoding:
     def _step(self, inputs: Inputs) -> Inputs:
         return sequences.cut(inputs, self._axis, self._last, self._last + 1)
 
-    def _with_carry(self, inputs: Inputs, name: str, carry: Any, full: Recording) -> Iterator[Outcome]:
+    def _with_carry(
+        self, inputs: Inputs, name: str, carry: Any, full: Recording, earlier: Recording
+    ) -> Iterator[Outcome]:
         bench, step = self._bench, self._step(inputs)
         whole_masks = with_values(
             step, {label: labelled(inputs)[label] for label in self._masks if label in labelled(inputs)}
@@ -133,10 +135,12 @@ class _Decoding:
             if not is_taken and number >= bool(self._masks):
                 return
             if not recording.error and _joins(recording, name):
-                outcome = self._compare(recording, full, name)
+                outcome = self._compare(
+                    recording, full, name, list(filter(None, map(earlier.maker_of, tensors_within(carry))))
+                )
                 yield outcome if outcome is True or call is not inputs else False
 
-    def _compare(self, step: Recording, full: Recording, name: str) -> Outcome:
+    def _compare(self, step: Recording, full: Recording, name: str, stored: Sequence[Node] = ()) -> Outcome:
         def ends(node: Node, twin: Node) -> tuple[torch.Tensor, torch.Tensor] | None:
             pairs = list(zip(node.value.shape, twin.value.shape, strict=True))
             if any(few != many and many - few != self._last for few, many in pairs):
@@ -152,6 +156,10 @@ class _Decoding:
             head, full, lambda *both: None if not (parts := ends(*both)) else differ(*parts, OTHER_SHAPE / 10)
         )
         first = chain[0]
+        if first.name == "cat" and (twin := twin_of(first, full)) and (joined := ends(first, twin)):
+            is_reordered = not differ(joined[0].flatten().msort(), joined[1].flatten().msort(), OTHER_SHAPE)
+            alike = (node for node in stored if any(torch.equal(node.value, part) for part in first.ins))
+            first = first if is_reordered else next(alike, first)  # the fault is in what was stored
         return CacheMismatch(name, first.describe(), self._axis.steps, distance(*parts), of_positions=not first.sources)
 
 

@@ -1,6 +1,8 @@
 """How a change of input grows or fades from layer to layer, at the start of training."""
 
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -14,7 +16,7 @@ from torchdoctor.worker.analyses.comparing import (
 )
 from torchdoctor.worker.analyses.recording import (
     LINEAR,
-    VIEWS,
+    Node,
     Recording,
     initialised_at,
     reach,
@@ -66,11 +68,28 @@ def _gain(one: Recording, other: Recording) -> Gain | None:
     grows = gain > GROWN and _rms(head.value) > GROWN and sum(step > 1.3 for step in steps) >= MIN_LAYERS
     if not (fades or grows):
         return None
-    first = next(node for (node, _), each in zip(twins, changes, strict=True) if not 1e-2 < each / changes[0] < 1e2)
-    between = first.makers[0].first_through(VIEWS | {"dropout"}) if first.makers[0] else None
+    cause = _strongest(reach([head]), other, -1 if fades else 1)
+    weight = next((tensor for tensor in cause.ins if isinstance(tensor, nn.Parameter)), None)
     return Gain(
-        first.describe(),
-        initialised_at(first.ins[1]),
-        between.describe() if between and between.name == "sigmoid" else None,
+        cause.describe(),
+        None if weight is None else initialised_at(weight),
         tuple(each / changes[0] for each in changes),
     )
+
+
+def _strongest(nodes: list[Node], other: Recording, direction: int) -> Node:
+    """The first of the kind of call that, over all the layers, does most to shrink the change or to grow it."""
+    twins = ((node, twin) for node in nodes if (twin := twin_of(node, other)) and twin.value.shape == node.value.shape)
+    changes = {
+        node: change
+        for node, twin in twins
+        if node.value.is_floating_point() and (change := _rms(node.value - twin.value))
+    }
+    effects: dict[str, float] = defaultdict(float)
+    firsts: dict[str, Node] = {}
+    for node, change in changes.items():
+        if before := max((changes.get(parent, 0) for parent in node.parents), default=0):
+            effects[node.name] += direction * math.log(change / before)
+            if direction * (change - before) > 0:
+                firsts.setdefault(node.name, node)
+    return firsts[max(firsts, key=effects.__getitem__)]

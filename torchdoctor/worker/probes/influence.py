@@ -93,16 +93,17 @@ def _cancelled(bench: Bench, label: str, other: Recording) -> Iterator[DeadInput
         return distance(node.value, twin.value) if (twin := twin_of(node, other)) else math.nan
 
     for node in reach([bench.base.head] if bench.base.head else []):
-        can_cancel = "norm" in node.name or "softmax" in node.name or node.name == "sub"
-        if (
-            (
-                can_cancel
-                and label in node.sources
-                and change(node) < 5 * SAME_SHAPE
-                and node.value.numel() > len(node.value)
-            )
-            and any(change(parent) > CLEARLY for parent in node.parents)
-            and not ("softmax" in node.name and 1 in node.value.shape)
-        ):
+        if label not in node.sources or not _can_cancel(node) or not change(node) < 5 * SAME_SHAPE:
+            continue
+        if any(change(parent) > CLEARLY for parent in node.parents):
             yield DeadInput(label, "cancelled", node.describe().cause, node.describe())
             return
+
+
+def _can_cancel(node: Node) -> bool:
+    """Over an axis of size 1 these cancel everything, which is another fault."""
+    if node.value is None or node.value.dim() < 2 or node.value.numel() == len(node.value):
+        return False
+    if "softmax" in node.name:
+        return isinstance(along := node.call.argument(1, "dim"), int) and node.value.shape[along] > 1
+    return "norm" in node.name or node.name == "sub"

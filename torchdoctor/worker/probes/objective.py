@@ -103,9 +103,12 @@ def _far_from_chance(bench: Bench) -> Iterator[FirstLoss]:
         is_tied = any(node.ins[1] is weight for node in first.named({"embedding"}))
         scaled = loss.makers[0].first_through(VIEWS | {"getitem", "log_softmax"})
         is_scaled = scaled.name in ("mul", "div")
+        is_cosine = is_scaled and any(
+            node.name in ("normalize", "norm", "cosine_similarity") for node in reach([scaled])
+        )
         filled = None if is_scaled or is_tied or weight is None else initialised_at(weight)
         yield FirstLoss(
-            loss.describe(), (scaled if is_scaled else layer).describe(), filled, *excess, is_tied, is_scaled
+            loss.describe(), (scaled if is_scaled else layer).describe(), filled, *excess, is_tied, is_cosine
         )
 
 
@@ -174,7 +177,14 @@ def _given_away(bench: Bench, loss: Node) -> Iterator[TargetInInput]:
                 entry = next(node for node in reach([prediction]) if label in node.sources and node.is_weighted)
                 place = tuple(int(index) for index in torch.unravel_index(torch.tensor(columns[0]), tensor.shape[1:]))
                 taken = loss.makers[1].first_through(VIEWS) if loss.makers[1] else None
-                yield TargetInInput(label, place, entry.describe(), (taken or loss).describe())
+                assembled = facts(labelled(bench.subject.given)[label]).filled
+                is_assembled = (
+                    assembled and assembled.site and assembled.name in ("cat", "stack", "column_stack", "hstack")
+                )
+                blamed = (
+                    entry.origin if loss.origin.in_forward else assembled if assembled and is_assembled else loss.origin
+                )
+                yield TargetInInput(label, place, blamed.describe(), (taken or loss).describe())
 
 
 def _columns_of(target: torch.Tensor, given: torch.Tensor) -> list[int]:

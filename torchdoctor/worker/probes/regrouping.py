@@ -20,6 +20,8 @@ from torchdoctor.worker.analyses.recording import (
 from torchdoctor.worker.probes import comparison
 from torchdoctor.worker.subject import axes
 
+_PER_CHANNEL = {"contiguous", "relu", "sigmoid", "tanh", "batch_norm", "dropout"}
+
 
 @comparison(passes=2, feeds={"scrambled-axes"})
 def regrouping(bench: Bench) -> Iterator[Observation]:
@@ -32,11 +34,15 @@ def regrouping(bench: Bench) -> Iterator[Observation]:
         ]
         moves = [_moves(each) for each in (node, *twins)]
         kept = set.intersection(*(_equal_axes(each) for each in (node, *twins))) & set().union(*moves)
-        if twins and kept and not _is_a_shift(node) and not _is_flattened_next(node):
+        if not twins or _is_a_shift(node) or _is_flattened_next(node):
+            continue
+        if kept:
             clearest = max((node, *twins), key=lambda each: bool(_moves(each) & kept))
             source, _ = min(_moves(clearest) & kept)
             shapes = tuple(clearest.ins[0].shape), tuple(clearest.value.shape)
             yield Scrambled(node.describe(), *shapes, shapes[0][source])
+        elif _cuts_across_channels(node, twins):
+            yield Scrambled(node.describe(), tuple(node.ins[0].shape), tuple(node.value.shape), None)
 
 
 @shared
@@ -47,7 +53,8 @@ def _resized(bench: Bench) -> list[Recording]:
         *(sequences.shorter(bench, axis) for axis in sequences.axes_of_steps(bench) if axis.number),
     ]
     if sides := axes.sides_of(bench.inputs):
-        found.append(bench.record(axes.with_sides(bench.inputs, (*sides[:-1], sides[-1] // 2 or 2))))
+        others = [(*sides[:-1], sides[-1] // 2 or 2), *[tuple(side + 1 for side in sides)] * bench.is_small]
+        found += [bench.record(axes.with_sides(bench.inputs, other)) for other in others]
     return list(filter(None, found))
 
 
@@ -57,7 +64,31 @@ def _may_move_an_axis(node: Node, bench: Bench) -> bool:
         return False  # the input may be laid out otherwise than was guessed
     sizes = ([size for size in tensor.shape if size > 1] for tensor in (node.ins[0], node.value))
     is_ambiguous = any(len(set(each)) < len(each) for each in sizes) and len(_equal_axes(node)) > 1
-    return bool(_moves(node)) or (is_ambiguous and node.value.dim() > 2 and bench.is_small)
+    return (
+        bool(_moves(node))
+        or _takes_last_from_channels(node)
+        or (is_ambiguous and node.value.dim() > 2 and bench.is_small)
+    )
+
+
+def _takes_last_from_channels(node: Node) -> bool:
+    """`[B, anchors * classes, H, W]` to `[B, -1, classes]`, straight from a convolution."""
+    before, after = node.ins[0].shape, node.value.shape
+    if len(before) < 3 or len(after) < 3 or before[0] != after[0] or after[-1] < 2 or before[1] % after[-1]:
+        return False
+    return bool(node.makers[0] and node.makers[0].first_through(_PER_CHANNEL).name.startswith("conv"))
+
+
+def _cuts_across_channels(node: Node, twins: list[Node]) -> bool:
+    """Its last axis keeps its size as the image changes, and does not divide a channel's elements."""
+    resized = [twin for twin in twins if twin.ins[0].shape[2:] != node.ins[0].shape[2:]]
+    size = node.value.shape[-1]
+    is_fixed = bool(resized) and all(twin.value.shape[-1] == size for twin in resized)
+    return (
+        _takes_last_from_channels(node)
+        and is_fixed
+        and any(n.ins[0].shape[2:].numel() % size for n in (node, *resized))
+    )
 
 
 def _equal_axes(node: Node) -> set[tuple[int, int]]:

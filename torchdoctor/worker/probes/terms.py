@@ -47,6 +47,8 @@ def terms(bench: Bench) -> Iterator[Observation]:
         ]
         if added or cuts:
             yield UnoptimisedTerm(term.describe(), (added or cuts)[0].describe(), "cut")
+        elif not term.origin.in_forward:
+            continue  # what the script does with it after backward is not seen here
         elif not reads and not any(node in train.live for node in after) and not _is_kept(bench, after):
             if (at := term.describe().at) and not mentions.may_be_used_in_a_branch(at):
                 yield UnoptimisedTerm(term.describe(), term.describe(), "unused")

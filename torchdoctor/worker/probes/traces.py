@@ -20,6 +20,7 @@ from torchdoctor.worker.analyses.recording import (
     RECURRENT,
     Node,
     Recording,
+    reach,
 )
 from torchdoctor.worker.probes import comparison
 from torchdoctor.worker.tracing.storages import facts
@@ -39,6 +40,9 @@ def traces(bench: Bench) -> Iterator[Observation]:
         if trace := _trace(bench, changed, first, second, base):
             yield trace
         return
+    if trace := _updated_statistics(changed, first) or _kept_for_good(bench):
+        yield trace
+        return
     if changed:
         bench.attempt(bench.other_inputs)
         later = bench.attempt(bench.inputs, training=True, afresh=False)
@@ -47,6 +51,41 @@ def traces(bench: Bench) -> Iterator[Observation]:
                 yield replace(trace, spoils_training=True)
             return
     yield bench.proved("stateless")
+
+
+def _updated_statistics(changed: list[Attribute], recording: Recording) -> Trace | None:
+    """A norm that is told that it is training does not read what it writes, so only the checkpoint shows it."""
+    for node in recording.named({"batch_norm", "instance_norm"}):
+        for attribute in changed:
+            if attribute.is_saved and attribute.is_read_by(node):
+                return Trace(
+                    attribute.path, node.describe().at, node.describe(), 0, is_saved=True, is_library=not node.is_own
+                )
+    return None
+
+
+def _kept_for_good(bench: Bench) -> Trace | None:
+    """Something that the very first call made of its input, which no later call makes again."""
+    if not bench.kept_from_first_call:
+        return None
+    bench.restore()
+    before = attributes.attributes_of(bench.model)
+    later = bench.attempt(bench.other_inputs, training=True, afresh=False)
+    after = attributes.attributes_of(bench.model)
+    for path in sorted(bench.kept_from_first_call & before.keys()) if later else ():
+        kept = before[path]
+        is_a_collection = isinstance(getattr(kept.owner, kept.name), list | dict)
+        is_still_there = path in after and set(map(id, kept.tensors)) <= set(map(id, after[path].tensors))
+        reader = next(filter(kept.is_read_by, reach(bench.base.returned)), None)
+        if reader and is_still_there and (is_a_collection or kept.mark == after[path].mark):
+            files = bench.subject.files
+            written = next(iter(mentions.growing_lines(files, kept.name)), kept.set_at)
+            resets = (
+                line for line in mentions.emptying_lines(files, kept.name) if written and line.line != written.line
+            )
+            found = Trace(path, written, reader.describe(), 0, reset=next(resets, None), is_library=not reader.is_own)
+            return replace(found, is_a_collection=is_a_collection)
+    return None
 
 
 def _trace(
@@ -89,6 +128,7 @@ def _trace(
         reset=next(resets, None),
         is_of_weights=bool(made) and all(node.is_weighted and not node.sources for node in made),
         is_a_stream=wrong.name in RECURRENT and timeline is not None and timeline.is_output,
+        is_a_collection=isinstance(getattr(cause.owner, cause.name), list | dict),
         is_library=not wrong.is_own or type(cause.owner).__module__.startswith("torch.ao."),
     )
 

@@ -22,7 +22,8 @@ from torchdoctor.worker.probes import comparison
 from torchdoctor.worker.subject import axes
 from torchdoctor.worker.tracing.storages import facts
 
-MIN_COPIED = 1024  # elements
+MIN_COPIED, MIN_WRITTEN = 1024, 3  # elements
+_LITERALS = {"tensor", "as_tensor", "new_tensor"}
 _GATHERING = VIEWS | {"getitem", "setitem", "select", "narrow", "add", "cat", "stack", "copy", "unbind"}
 
 
@@ -80,8 +81,12 @@ def _constants(bench: Bench) -> Iterator[RebuiltConstant]:
         {facts(t) for each in attributes.attributes_of(bench.model).values() for t in each.tensors} if moves else set()
     )
     for move in moves:
-        if move.is_own and move.value is not None and move.value.numel() >= MIN_COPIED and move in bench.base.live:
+        if move.is_own and move.value is not None and move in bench.base.live:
             calls = reach([move])
+            # Numbers that are written out count however few they are, unless they may have been read from the data.
+            is_literal = calls[0].name in _LITERALS and not bench.base.named(READS)
+            if move.value.numel() < (MIN_WRITTEN if is_literal else MIN_COPIED):
+                continue
             has_a_device = any(
                 node.call.kwargs.get("device")
                 or node.name.startswith("new_")
@@ -89,7 +94,7 @@ def _constants(bench: Bench) -> Iterator[RebuiltConstant]:
                 or _moves(node)
                 for node in calls[:-1]
             )
-            is_held = any(facts(tensor) in held for node in calls for tensor in node.ins)
+            is_held = any(facts(tensor) in held for node in calls for tensor in node.ins if node.name != "new_tensor")
             if not (has_a_device or is_held) and (move.value != move.value.flatten()[0]).any():
                 made = calls[0].describe() if len(calls) > 1 else None
                 yield RebuiltConstant(
@@ -99,8 +104,13 @@ def _constants(bench: Bench) -> Iterator[RebuiltConstant]:
 
 def _moves(node: Node) -> bool:
     given = (*node.call.args[1:], *node.call.kwargs.values())
-    return node.name in ("cuda", "type_as") or (
-        node.name == "to" and any(isinstance(each, torch.device | str | torch.Tensor) for each in given)
+    is_made_there = node.name == "new_tensor" or (
+        node.name in _LITERALS and not node.ins and node.call.kwargs.get("device")
+    )
+    return (
+        bool(is_made_there)
+        or node.name in ("cuda", "type_as")
+        or (node.name == "to" and any(isinstance(each, torch.device | str | torch.Tensor) for each in given))
     )
 
 

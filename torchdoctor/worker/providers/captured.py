@@ -52,7 +52,8 @@ class Captured(Observer):
 
     def called(self, call: Call, result: Any) -> None:
         follows = call.outermost and len(self._calls) < MAX_CALLS and any(t in self._slots for t in call.tensors())
-        if follows and (made := containers.tensors_in((result,))):
+        made = containers.tensors_in((result,))
+        if follows and (made or call.name in ("item", "__float__")):
             given = containers.map_tensors((call.args, call.kwargs), lambda t: self._slots.get(t) or _copy(t))
             self._calls.append(replace(call, args=given[0], kwargs=given[1]))
             self._number(made)

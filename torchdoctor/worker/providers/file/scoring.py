@@ -57,7 +57,7 @@ def _loss_in(builder: Builder) -> tuple[ast.expr, Statement] | None:
                     differentiated.append((call.func.value, statement))
                 elif _is_a_loss(call, statement, builder, derived):
                     losses.append((call, statement))
-    return (differentiated[:1] or losses[:1])[0] if losses else None
+    return next(iter(differentiated or losses), None)
 
 
 def _is_a_loss(call: ast.Call, statement: Statement, builder: Builder, derived: set[str]) -> bool:
@@ -72,11 +72,11 @@ class _FirstCall(Observer):
         self.captured: Captured | None = None
 
     def entering(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self._model and not self.captured:
+        if type(module) is type(self._model) and not self.captured:  # `Net()(x)` builds another
             self.captured = Captured(module, Inputs.of(module, args, kwargs))
 
     def left(self, module: nn.Module, output: Any) -> None:
-        if module is self._model and self.captured and not self._has_returned:
+        if self.captured and module is self.captured.model and not self._has_returned:
             self._has_returned = True
             self.captured.returned(output)
             tracer.add(self.captured)

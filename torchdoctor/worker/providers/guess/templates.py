@@ -90,6 +90,8 @@ def first_inputs(model: nn.Module, name: str) -> list[Any]:
             likely.append((SEQUENCE, IMAGE, VIDEO)[len(layer.kernel_size) - 1])
         elif isinstance(layer, compat.RNNBase | nn.MultiheadAttention) or "attention" in type(layer).__name__.lower():
             likely.append(SEQUENCE)
+    if any(vocabulary.role_of(slot.name) in ("mask", "lengths") for slot in slots_of(model)[1:]):
+        likely.append(SEQUENCE)
     plain = list(dict.fromkeys([*likely, FLAT, SEQUENCE, IMAGE, TOKENS, IDS, VIDEO, SCALARS, _integers(STEPS, FRAMES)]))
     if IMAGE in plain and (sides := _stated_sides(model)):
         plain.insert(plain.index(IMAGE), _floats(3, *sides))
