@@ -48,7 +48,7 @@ class Flow(Observer):
         self._tracked_before: list[torch.Tensor] = []
         self._first_use: dict[int, Origin] = {}
         self._unrecorded: tuple[nn.Module, Origin] | None = None  # the outermost module running under `no_grad`
-        self._used = self._written = self._picked = self._offered = 0
+        self._used = self._written = self._picked = self._offered = self._starved = 0
         for parameter in parameters:
             self.follow(parameter)
 
@@ -81,6 +81,8 @@ class Flow(Observer):
             if own & ~self._used:
                 self._used |= own
                 self._first_use[own] = call.origin
+            if own and not all(map(torch.Tensor.numel, tensors)):
+                self._starved |= own
             if own and call.name in ("__getitem__", "embedding", "embedding_bag", "index_select", "gather", "narrow"):
                 self._picked |= own
         if self._cuts and (cuts := list(self._among(self.reach(tensors)[1]))):
@@ -186,6 +188,10 @@ class Flow(Observer):
     def is_offered(self, parameter: torch.Tensor) -> bool:
         """It shapes what a model returns, or one of several things that a module does: a caller may ignore those."""
         return bool(self._offered & self.bit(parameter))
+
+    def was_given_nothing(self, parameter: torch.Tensor) -> bool:
+        """As an expert is, to which no token has been sent."""
+        return bool(self._starved & self.bit(parameter))
 
     def is_picked_from(self, parameter: torch.Tensor) -> bool:
         """It is a table, of which one input reads only a part."""

@@ -108,7 +108,8 @@ class Learning:
         yield from ((self._unused(owner, group, files), group) for (_, owner), group in unused.items())
         for (_, part), group in zero.items():
             used, is_last = place_of(self.flow.first_use(group[-1][2])), all(map(self._is_in_last_block, group))
-            yield ZeroGradient(_weights(group), used, part, self.varies, is_last), group
+            varies = self.varies or all(self.flow.was_given_nothing(parameter) for _, _, parameter in group)
+            yield ZeroGradient(_weights(group), used, part, varies, is_last), group
 
     def _cut(self, cut: Cut, group: list[Named], learners: list[nn.Parameter], files: set[str]) -> GraphCut:
         before_or_after = cut.weights | cut.readers
