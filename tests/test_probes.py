@@ -43,8 +43,10 @@ def chosen(**policy):
 
 def test_probes_feed_rules_that_exist_and_take_only_observations_from_them():
     assert set().union(*(probe.feeds for probe in probes.every())) <= set(rules.names())
-    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in (ROOT / "torchdoctor/worker/probes").glob("*.py"))
-    imports = [n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and ".rules" in n.module]
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in (ROOT / "torchdoctor/worker").rglob("*.py"))
+    imports = [
+        n for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and ".rules" in (n.module or "")
+    ]
     taken = [getattr(importlib.import_module(node.module), alias.name) for node in imports for alias in node.names]
     assert taken and all(issubclass(kind, Observation) for kind in taken)
 

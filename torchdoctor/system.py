@@ -36,7 +36,7 @@ def fork(work: Callable[[], None]) -> tuple[int, Callable[[], int]]:
     return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def in_each_fork(prepare: Callable[[], None]) -> None:
+def in_each_fork(prepare: Callable[[], object]) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=prepare)
 

@@ -18,6 +18,7 @@ from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.report import Finding, Status, TargetReport, Verdict
 from torchdoctor.records.stand_ins import StandIn, latest, made_up
 from torchdoctor.records.structure import ModuleTree
+from torchdoctor.rules import replica_drift
 
 
 def of(evidence: Evidence, findings: Sequence[Finding]) -> TargetReport:
@@ -55,10 +56,11 @@ def attributed(givens: tuple[Given, ...], options: Options) -> tuple[Given, ...]
 def _proved(evidence: Evidence, findings: Sequence[Finding]) -> Iterator[Proved]:
     """One experiment's success does not count beside another's finding, nor where its rule could not have spoken."""
     found, level = {finding.rule for finding in findings}, made_up(evidence.of(StandIn))
+    proofs = [*evidence.of(Proved), *[Proved("replicas-agree")] * replica_drift.agree(evidence)]  # no one rank can tell
     for name, quality in QUALITIES.items():
         bases = (rules.named(rule).rests_on for rule in quality.rules)
         if found.isdisjoint(quality.rules) and not any(basis and basis <= level for basis in bases):
-            yield from dict.fromkeys(proof for proof in evidence.of(Proved) if proof.quality == name)
+            yield from dict.fromkeys(proof for proof in proofs if proof.quality == name)
 
 
 def _unjudged(evidence: Evidence) -> Iterator[Remark]:

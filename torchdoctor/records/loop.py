@@ -6,6 +6,7 @@ from typing import Literal
 from torchdoctor.records.common import Observation, Operand, Operation, Span, Weight
 
 StepKind = Literal["update", "backward", "forward"]
+Phase = Literal["data", "forward", "backward", "optimizer", "rest"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class RunSummary(Observation):
     peak: int = 0
     on_accelerator: bool = False
     ranks: int = 1
+    seconds: tuple[tuple[Phase, float], ...] = ()  # of the median step, in each phase
     steps: tuple[Step, ...] = ()
     writes: tuple[str, ...] = ()
 

@@ -19,13 +19,17 @@ QUALITIES = {
     "survives-reload": Quality("survives save and load", ("reload-differs",)),
     "uses-inputs": Quality("every input counts", ("dead-input",)),
     "fits-one-batch": Quality("can fit one batch", ("cannot-overfit",)),
+    "schedule-fits": Quality("the schedule fits the run", ("schedule-rate", "idle-scheduler")),
+    "held-out": Quality("validation shares no sample with training", ("validation-overlap",)),
+    "resumes": Quality("a resumed run starts where it stopped", ("resume-differs",)),
+    "replicas-agree": Quality("the replicas stay equal", ("replica-drift",)),
 }
 
 
 @dataclass(frozen=True)
 class Proved(Observation):
     quality: str
-    model: str
+    model: str = ""  # none for a quality of the loop
 
 
 @dataclass(frozen=True)

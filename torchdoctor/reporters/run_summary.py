@@ -32,6 +32,12 @@ def rows(run: RunSummary) -> Iterator[tuple[str, Text]]:
             "memory",
             text(*_plot(sizes, format_size, from_zero=True), f"; peak {format_size(max(run.peak, *sizes))}"),
         )
+    if total := sum(seconds for _, seconds in run.seconds):
+        shares = ", ".join(f"{phase} {seconds / total:.0%}" for phase, seconds in run.seconds)
+        yield (
+            "time",
+            text(f"{total * 1000:,.1f} ms a step: {shares}", ("  (on this machine, less our own cost)", "dim")),
+        )
     for number, path in enumerate(run.writes[:MAX_WRITES]):
         yield "" if number else "not written", text(shown(path))
     if run.writes:
@@ -85,6 +91,7 @@ def fields(run: RunSummary) -> dict[str, Any]:
         "epochs": run.epochs,
         "validations": run.validations,
         "ranks": run.ranks,
+        "step_seconds": dict(run.seconds) or None,
         "peak_bytes": run.peak,
         "steps": [
             {"loss": plain(s.loss), "gradient_norm": plain(s.gradient_norm), "bytes": s.size, "skipped": s.skipped}

@@ -119,7 +119,7 @@ def proved(target: TargetReport) -> list[str]:
     lines = {
         model: "; ".join(QUALITIES[p.quality].words for p in target.proved if p.model == model) for model in models
     }
-    return [f"`{model}`: {line}" if target.run else line for model, line in lines.items()]
+    return [f"`{model}`: {line}" if target.run and model else line for model, line in lines.items()]
 
 
 def grid_title(grid: Grid) -> str:

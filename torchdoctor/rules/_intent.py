@@ -186,6 +186,28 @@ def of_gain(evidence: Evidence) -> str | None:
     return "its depth or its widths were guessed" if recipe.init_guessed and "number" in recipe.placeholders else None
 
 
+def of_branch(may_be_taken: bool) -> str | None:
+    return "a branch that was not taken may do it" if may_be_taken else None
+
+
+def of_summing(optimizer: str) -> str | None:
+    return None if optimizer == "SGD" else f"{optimizer} takes steps of much the same size either way"
+
+
+def of_overlap(is_all: bool, has_loader: bool) -> str | None:
+    return "the script may be scoring a part of its training data on purpose" if is_all and not has_loader else None
+
+
+def of_resume(part: str, has_only_weights: bool) -> str | None:
+    if has_only_weights:
+        return "the checkpoint holds only weights, so it may be for fine-tuning"
+    return "the scale finds its level again within a few steps" if part == "scaler" else None
+
+
+def of_sharing(is_alike: bool) -> str | None:
+    return None if is_alike else "the batches differ, so only the length of an epoch is changed"
+
+
 def _is_main(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and "__name__" in syntax.names_read_now(node.test)
 

@@ -13,6 +13,7 @@ _GROWING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault",
 _EMPTYING_METHODS = {"clear", "pop", "popleft", "popitem"}
 _ADDS_HOOK = re.compile(r"register_\w*hook")
 _ACCELERATOR = re.compile(r"(cuda|mps)(:.*)?")
+_ONLY_LOOKING = {"get_last_lr", "get_lr", "state_dict", "load_state_dict", "last_epoch"}
 
 
 def accelerators(file: str) -> set[str]:
@@ -135,6 +136,10 @@ def loads_weights_into(files: Iterable[str], attributes: Collection[str]) -> boo
     return any(m.attr == "load_state_dict" and syntax.last_name(m.value) in attributes for m in methods)
 
 
+def uses_distributed(files: Iterable[str]) -> bool:
+    return names_any(files, "init_process_group|DistributedDataParallel|DistributedSampler")
+
+
 def imports_any(files: Iterable[str], *packages: str) -> bool:
     nodes = (node for file in files for _, node in _nodes(file) if isinstance(node, ast.Import | ast.ImportFrom))
     modules = (getattr(node, "module", None) or alias.name for node in nodes for alias in node.names)
@@ -148,6 +153,57 @@ def _looks_up_by_name(call: ast.Call) -> bool:
 def statements_around(place: Span) -> list[ast.stmt]:
     """The outermost first."""
     return [node for _, node in _nodes(place.file) if isinstance(node, ast.stmt) and _spans(node, place.line)]
+
+
+def is_never_read(made: Span, name: str | None, files: Iterable[str]) -> bool:
+    """Whether what is built here is assigned to a name that nothing steps, returns or hands on."""
+    statement = next(iter(statements_around(made)[-1:]), None)
+    if not isinstance(statement, ast.Assign) or statement.value is not node_at(made):
+        return isinstance(statement, ast.Expr) and statement.value is node_at(made)
+    names = {syntax.last_name(statement.targets[0]), name}
+    for file in files:
+        nodes = [node for _, node in _nodes(file)]
+        looks = {
+            id(n.value)
+            for n in nodes
+            if isinstance(n, ast.Attribute) and (n.attr in _ONLY_LOOKING or n.attr[:1].isupper())
+        }
+        reads = (n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, ast.Load))
+        if any(syntax.last_name(node) in names and id(node) not in looks for node in reads):
+            return False
+    return True
+
+
+def calls_step_on(files: Iterable[str], name: str | None) -> bool:
+    calls = (node.func for file in files for _, node in _nodes(file) if isinstance(node, ast.Call))
+    owners = (call.value for call in calls if isinstance(call, ast.Attribute) and call.attr == "step")
+    return name is not None and any(syntax.last_name(owner) == name.rpartition(".")[2] for owner in owners)
+
+
+def source_of_argument(call: Span | None, keyword: str | None = None) -> Span | None:
+    """The last assignment, above a call, to the name that it is given: by this keyword, or else first."""
+    if not call or not isinstance(node := node_at(call), ast.Call):
+        return None
+    given = [each.value for each in node.keywords if each.arg == keyword] if keyword else syntax.arguments_of(node)
+    name = syntax.dotted(given[0]) if given else None
+    found = [each for each in _assignments(call.file, name) if each.lineno < call.line]
+    return reading.span_of(call.file, found[-1]) if found else None
+
+
+def keyword_in(file: str, *names: str) -> Span | None:
+    """Where a call is given the first of these that any is given."""
+    given = (node for name in names for _, node in _nodes(file) if isinstance(node, ast.keyword) and node.arg == name)
+    return next((reading.span_of(file, node.value) for node in given), None)
+
+
+def assignment_of(file: str, attribute: str, from_line: int) -> Span | None:
+    found = (each for each in _assignments(file, f"self.{attribute}") if each.lineno >= from_line)
+    return next((reading.span_of(file, each) for each in found), None)
+
+
+def _assignments(file: str, name: str | None) -> list[ast.Assign]:
+    assignments = (node for _, node in _nodes(file) if isinstance(node, ast.Assign))
+    return [node for node in assignments if name and name in map(syntax.dotted, ast.walk(node.targets[0]))]
 
 
 def is_within(place: Span, functions: Collection[tuple[str, int]]) -> bool:

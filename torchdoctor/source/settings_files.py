@@ -1,5 +1,6 @@
 """The values that a project's YAML and JSON files give a model, Hydra's among them."""
 
+import ast
 import contextlib
 import itertools
 import json
@@ -8,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchdoctor.source import folders, reading
+from torchdoctor.records.common import Span
+from torchdoctor.source import folders, mentions, reading
 
 MAX_FILES, MAX_SECTIONS = 40, 500
 _PATTERNS = ("*config*.json", "conf*/*.json", "*.y*ml", "conf*/**/*.y*ml", "cfg*/**/*.y*ml", "options/**/*.y*ml")
@@ -20,12 +22,7 @@ _FLOAT = re.compile(r"\d+(\.\d*)?e-?\d+")  # YAML 1.1 reads `1e-3` as text
 
 def values_for(name: str, file: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of the nearest file, whatever they are for; and those of a section that names this class."""
-    top = folders.project_of(file)
-    above = (folder for folder in Path(file).parents if folder.is_relative_to(top))
-    paths = (path for folder in above for pattern in _PATTERNS for path in sorted(folder.glob(pattern)))
-    contents = map(
-        _content, itertools.islice((path for path in paths if not _OF_TOOLS.fullmatch(path.name)), MAX_FILES)
-    )
+    contents = map(_content, _near(file))
     files = [
         list(itertools.islice(_sections(content), MAX_SECTIONS)) for content in contents if isinstance(content, dict)
     ]
@@ -33,6 +30,38 @@ def values_for(name: str, file: str) -> tuple[dict[str, Any], dict[str, Any]]:
     sections, own = next(named, (files[0] if files else [], {}))
     own = next((own[key] for key in _HOLDING if isinstance(own.get(key), dict)), own)
     return {key: value for section in sections[::-1] for key, value in _plain(section).items()}, _plain(own)
+
+
+def source_of(call: Span | None, key: str, value: object) -> Span | None:
+    """The one line of YAML that sets this, where the call does not spell it out. Otherwise the call."""
+    node = mentions.node_at(call) if call else None
+    given = [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)] if node else []
+    if call is None or any(type(each) is type(value) and each == value for each in given):
+        return call
+    setting = re.compile(rf"[\s-]*(?:{key})\s*:\s*[\"']?([^\s\"'#]+)")
+    places = [
+        Span(str(path), number)
+        for path in _near(call.file)
+        if path.suffix != ".json" and _content(path)
+        for number, line in enumerate(reading.lines(str(path)), 1)
+        if (match := setting.match(line)) and _spells(match[1], value)
+    ]
+    return places[0] if len(places) == 1 else call
+
+
+def _spells(text: str, value: object) -> bool:
+    with contextlib.suppress(ValueError):
+        return float(text) == value
+    return text.lower() == str(value).lower()
+
+
+def _near(file: str) -> list[Path]:
+    top = folders.project_of(file)
+    above = (folder for folder in Path(file).parents if folder.is_relative_to(top))
+    paths = (path for folder in above for pattern in _PATTERNS for path in sorted(folder.glob(pattern)))
+    return list(
+        itertools.islice(dict.fromkeys(path for path in paths if not _OF_TOOLS.fullmatch(path.name)), MAX_FILES)
+    )
 
 
 def _content(path: Path) -> Any:

@@ -5,6 +5,7 @@ One that a version lacks fails in this file when it is used, so that the probe w
 
 import collections
 import contextlib
+import copy
 import ctypes
 import functools
 import importlib
@@ -68,6 +69,9 @@ Dropout = torch.nn.modules.dropout._DropoutNd
 Convolution = torch.nn.modules.conv._ConvNd
 DistributedDataParallel = torch.nn.parallel.DistributedDataParallel
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+_schedules = torch.optim.lr_scheduler
+# The last three do not call the first one's constructor.
+SCHEDULERS = _schedules.LRScheduler, _schedules.SequentialLR, _schedules.ChainedScheduler, _schedules.ReduceLROnPlateau
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NO_FORWARD = torch.nn.Module.forward
@@ -132,6 +136,29 @@ def dispatch_as_now() -> Callable[[], Any]:
     """Gives contexts in which modes and autocast are as they are now, whatever has switched them off since."""
     keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
     return lambda: _C._ForceDispatchKeyGuard(*keys)
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def playable(scheduler: Any, optimizer: Any = None) -> Any:
+    """A copy that can be stepped, with an optimizer that has nothing but its settings."""
+    groups = [
+        {key: float(v) if torch.is_tensor(v) else v for key, v in g.items() if key != "params"}
+        for g in scheduler.optimizer.param_groups
+    ]
+    optimizer = optimizer or types.SimpleNamespace(param_groups=groups, step=None, _opt_called=True)
+    twin = object.__new__(type(scheduler))
+    shared = {id(scheduler.optimizer): optimizer} | {
+        id(inner): playable(inner, optimizer) for inner in inner_schedulers(scheduler)
+    }
+    vars(twin).update(copy.deepcopy({name: v for name, v in vars(scheduler).items() if name != "step"}, shared))
+    return twin
+
+
+def has_unscaled(scaler: Any) -> bool:
+    return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())
 
 
 def is_view(tensor: torch.Tensor) -> bool:

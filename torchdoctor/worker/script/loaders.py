@@ -1,24 +1,28 @@
 """Follow each pass over a DataLoader, and cut a long one short so that validation and the next epoch are reached."""
 
-import traceback
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchdoctor.records.progress import Remark
 from torchdoctor.source import places
 from torchdoctor.worker import channel, compat, patches
+from torchdoctor.worker.script import plans
+from torchdoctor.worker.script.feeds import Feed
 from torchdoctor.worker.script.loop import Loop
 from torchdoctor.worker.tracing import sites
 
 SHARE = 0.4  # of the step limit for one epoch: room for two, and the start of a third
-MIN_PREDICTIONS = 20
+MIN_PREDICTIONS, MAX_FEEDS = 20, 8
 _PASS = "_torchdoctor_pass"
 
 
 @dataclass
 class _Pass:
+    feed: Feed
     length: int | None
     batch_size: int | None
     stacks: bool
@@ -33,16 +37,29 @@ class Loaders:
     def __init__(self, loop: Loop, may_cut: bool) -> None:
         self._loop, self._may_cut = loop, may_cut
         self._epochs = 0
+        self.feeds: list[Feed] = []
+        self._feeds = WeakIdKeyDictionary()
         self._latest: _Pass | None = None
         self._cut_at: set[sites.Site | None] = set()
 
     def install(self) -> None:
+        @patches.around(DataLoader, "__init__")
+        def build(real_init: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            real_init(loader, *args, **kwargs)
+            self._feed_of(loader)
+
         @patches.around(DataLoader, "__iter__")
         def start(real_iter: Any, loader: Any) -> Any:
-            batches, loop = real_iter(loader), self._loop
+            loop, feed = self._loop, self._feed_of(loader)
+            feed.passes += 1
+            loop.tell("batches_starting", feed)
+            with loop.clock.phase("data"):
+                batches = real_iter(loader)
             size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             stacks = loader.collate_fn is default_collate
-            setattr(batches, _PASS, _Pass(_length(loader), size, stacks, loop.step, loop.backwards, self._forwards()))
+            setattr(
+                batches, _PASS, _Pass(feed, _length(loader), size, stacks, loop.step, loop.backwards, self._forwards())
+            )
             return batches
 
         @patches.around(compat.LoaderIterator, "__next__")
@@ -57,15 +74,36 @@ class Loaders:
                     self._announce(current)
                     if not (current.is_epoch and _end_lightning_epoch_after(current.batches + 1)):
                         raise StopIteration
-                batch = real_next(batches)
+                with self._loop.clock.phase("data"):
+                    batch = real_next(batches)
             except StopIteration:
                 self._loop.tell("batches_ended")
                 raise
             current.batches += 1
             self._latest = current
+            current.feed.was_read_whole |= current.batches == current.length
+            self._loop.tell("fetched", current.feed, batch)
             if current.stacks:
                 self._loop.tell("collated", batch)
             return batch
+
+    def _feed_of(self, loader: Any) -> Feed:
+        """A loader that is made anew for each epoch, or copied by a trainer, is the same feed."""
+        if loader not in self._feeds:
+            new = Feed.of(loader)
+            same = (
+                feed
+                for feed in self.feeds
+                if feed.dataset is new.dataset and feed.at == new.at and feed.source[1] == new.source[1]
+            )
+            is_by_a_library = not sites.is_users(sys._getframe(3).f_code.co_filename)
+            unused = (
+                feed for feed in self.feeds if is_by_a_library and feed.dataset is new.dataset and not feed.passes
+            )
+            feed = self._feeds[loader] = next(same, None) or next(unused, new)
+            feed.sampler = new.sampler
+            self.feeds = [*(each for each in self.feeds if each is not feed), feed][-MAX_FEEDS:]
+        return self._feeds[loader]
 
     @property
     def epochs(self) -> int:
@@ -106,13 +144,12 @@ class Loaders:
 
 def _end_lightning_epoch_after(count: int) -> bool:
     """Lightning validates after the batch that it knows to be the last, and not when its loader runs dry."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "fit" and "lightning" in frame.f_globals.get("__name__", ""):
-            trainer = frame.f_locals["self"]
-            if trainer.val_check_batch == trainer.fit_loop.max_batches > count:
-                trainer.val_check_batch = trainer.fit_loop.max_batches = count
-            return bool(trainer.fit_loop.max_batches == count)
-    return False
+    library, trainer = plans.trainer()
+    if library != "lightning":
+        return False
+    if trainer.val_check_batch == trainer.fit_loop.max_batches > count:
+        trainer.val_check_batch = trainer.fit_loop.max_batches = count
+    return bool(trainer.fit_loop.max_batches == count)
 
 
 def _length(loader: Any) -> int | None:

@@ -1,6 +1,7 @@
 """The script's loop as a stream of events: a model is called, a loss is differentiated, the weights change."""
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,12 +16,15 @@ from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.analyses.graphs import NodeOrigins, graph_of
 from torchdoctor.worker.blame import failures
+from torchdoctor.worker.script.clock import Clock
+from torchdoctor.worker.script.feeds import Feed
 from torchdoctor.worker.script.models import Models
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of, roots_of
 from torchdoctor.worker.script.uses import Use, Uses
 from torchdoctor.worker.tracing import holdings, layers, sites
 from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.events import Call, is_loss
+from torchdoctor.worker.tracing.overhead import overhead
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 
 
@@ -66,7 +70,13 @@ class Watcher(Observer):
     def collated(self, batch: Any) -> None:
         """A DataLoader has stacked its samples along axis 0, as it does by default."""
 
+    def batches_starting(self, feed: Feed) -> None: ...
+    def fetched(self, feed: Feed, batch: Any) -> None: ...
     def batches_ended(self) -> None: ...
+    def afterwards(self) -> Iterable[Observation]:
+        """Experiments that would disturb the script. They are made once, when it has ended."""
+        return ()
+
     def explains(self, error: BaseException) -> bool:
         """Whether it has sent the cause of the exception that ended the script."""
         return False
@@ -83,7 +93,7 @@ class Watcher(Observer):
 
 def _shielded(method: Callable[..., Any]) -> Callable[..., Any]:
     """An observer that fails must not fail the script, nor pass for one that saw nothing wrong."""
-    is_generator = method.__name__ == "conclusions"
+    is_generator = method.__name__ in ("conclusions", "afterwards")
 
     @functools.wraps(method)
     def call(watcher: Any, *details: Any) -> Any:
@@ -104,7 +114,9 @@ class Loop(Observer):
     def __init__(self, options: Options) -> None:
         self.options = options
         self.models, self.uses, self.origins = Models(), Uses(), NodeOrigins()
-        self.updates = Updates(lambda u: self.tell("updating", u), self._updated)
+        self.updates, self.clock = Updates(self._updating, self._updated), Clock()
+        self.schedulers: weakref.WeakKeyDictionary[Any, sites.Site | None] = weakref.WeakKeyDictionary()
+        self.scaler: Any = None  # the GradScaler that last scaled a loss
         self.watchers: list[Watcher] = []
         self.forward: Forward | None = None
         self.backwards = 0
@@ -122,6 +134,7 @@ class Loop(Observer):
         self.models.install()
         self.updates.install()
         self._watch_scalers()
+        self._watch_schedulers()
         self._observers.append(self.updates)
         self.watchers = list(watchers)
         for observer in self.origins, self.uses, self, *self.watchers:
@@ -151,7 +164,7 @@ class Loop(Observer):
         return resume
 
     def tell(self, event: str, *details: Any) -> None:
-        with compat.functions_off():
+        with overhead, compat.functions_off():
             for watcher in self.watchers:
                 getattr(watcher, event)(*details)
 
@@ -178,12 +191,14 @@ class Loop(Observer):
             use.calls += 1
             use.steps.add(self.step)
             self.forward = Forward(module, args, kwargs, use)
+            self.clock.switch("forward")
             self.tell("forward_starting", self.forward)
 
     @_shielded
     def left(self, module: nn.Module, output: Any) -> None:
         if (forward := self.forward) and module is forward.model:
             self.forward = None
+            self.clock.switch("rest")
             self.uses.returned(forward.use, (forward.args, forward.kwargs), output)
             self.tell("forward_done", forward, output)
 
@@ -206,11 +221,13 @@ class Loop(Observer):
         self._backward = Backward(roots, nodes, leaves, uses, call.origin.site, accumulates, keeps_graph)
         self.backwards += accumulates
         self.backwards_this_step[call.origin.site] += 1
+        self.clock.switch("backward")
         self.tell("backward_starting", self._backward)
 
     def called(self, call: Call, result: Any) -> None:
         if self._backward and roots_of(call):
             backward, self._backward = self._backward, None
+            self.clock.switch("forward" if self.forward else "rest")
             self.tell("backward_done", backward)
 
     @property
@@ -218,16 +235,30 @@ class Loop(Observer):
         """After an exception: the backward that never returned."""
         return self._backward
 
+    def _updating(self, update: Update) -> None:
+        self.clock.switch("optimizer")
+        self.tell("updating", update)
+
     def _updated(self, update: Update) -> None:
+        self.clock.switch("rest")
         self._updates_made += 1
         self.tell("updated", update)
         self.backwards_this_step.clear()
         self.origins.start_step()
 
+    def _watch_schedulers(self) -> None:
+        def init(real_init: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            real_init(scheduler, *args, **kwargs)
+            self.schedulers[scheduler] = sites.here()
+
+        for kind in compat.SCHEDULERS:
+            patches.around(kind, "__init__")(init)
+
     def _watch_scalers(self) -> None:
         @patches.around(torch.amp.GradScaler, "scale")
         def scale(real_scale: Any, scaler: Any, outputs: Any) -> Any:
             scaled = real_scale(scaler, outputs)
+            self.scaler = scaler
             self.loss_scale = scaler.get_scale() if scaler.is_enabled() else None
             return scaled
 

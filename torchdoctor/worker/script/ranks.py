@@ -17,6 +17,7 @@ from torchdoctor.records.progress import Remark
 from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, patches
 from torchdoctor.worker.devices.machine import machine
+from torchdoctor.worker.script.collectives import Collectives
 
 PATIENCE_SECONDS = 10
 
@@ -26,13 +27,15 @@ class Ranks:
         self.rank, self.count = 0, 1
         self.has_forked = False
         self._all_done: Any = None
+        self.collectives: Collectives | None = None
 
     def fork(self, count: int, work: Callable[[int], None]) -> list[Any]:
         context: Any = multiprocessing.get_context("fork")
-        all_done = context.Barrier(count)
+        all_done, collectives = context.Barrier(count), Collectives(count)
 
         def begin(rank: int) -> None:
             self.rank, self.count, self._all_done = rank, count, all_done
+            self.collectives = collectives
             machine.count, machine.initialised_in = max(count, machine.count), None
             torch.set_num_threads(1)  # as torchrun does; and a fork cannot use its parent's threads
             work(rank)

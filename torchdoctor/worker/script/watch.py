@@ -10,6 +10,7 @@ from torchdoctor import system
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Job
 from torchdoctor.records.loop import FailedAfterCut, Interim
+from torchdoctor.records.progress import Remark
 from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import count_of
 from torchdoctor.source import mentions, reading, scripts
@@ -21,21 +22,37 @@ from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
 from torchdoctor.worker.script.stand_ins import batches
 from torchdoctor.worker.script.updates import Update
+from torchdoctor.worker.script.watchers.accumulation import Accumulations
+from torchdoctor.worker.script.watchers.averages import Averages
+from torchdoctor.worker.script.watchers.best import Best
 from torchdoctor.worker.script.watchers.broadcasts import Broadcasts
-from torchdoctor.worker.script.watchers.capture import Capture
+from torchdoctor.worker.script.watchers.capture import TIME_SHARE, Capture, can_fork
+from torchdoctor.worker.script.watchers.checkpoints import Checkpoints, spare_for
 from torchdoctor.worker.script.watchers.clearing import Clearing
+from torchdoctor.worker.script.watchers.clipping import Clipping
 from torchdoctor.worker.script.watchers.copies import Copies
+from torchdoctor.worker.script.watchers.draws import Draws
 from torchdoctor.worker.script.watchers.failed_backward import FailedBackward
 from torchdoctor.worker.script.watchers.gradients import Gradients
 from torchdoctor.worker.script.watchers.leaks import Leaks
+from torchdoctor.worker.script.watchers.loading import Loading
+from torchdoctor.worker.script.watchers.metrics import Metrics
 from torchdoctor.worker.script.watchers.modes import Modes
 from torchdoctor.worker.script.watchers.moves import Moves
 from torchdoctor.worker.script.watchers.numerics import Numerics
 from torchdoctor.worker.script.watchers.optimizers import Optimizers
+from torchdoctor.worker.script.watchers.rates import Rates
+from torchdoctor.worker.script.watchers.replicas import Replicas
 from torchdoctor.worker.script.watchers.samples import Samples
+from torchdoctor.worker.script.watchers.schedules import Schedules
+from torchdoctor.worker.script.watchers.shuffles import Shuffles
 from torchdoctor.worker.script.watchers.sizes import Sizes
 from torchdoctor.worker.script.watchers.sources import Sources
+from torchdoctor.worker.script.watchers.splits import Splits
+from torchdoctor.worker.script.watchers.streams import Streams
+from torchdoctor.worker.script.watchers.syncs import Reads
 from torchdoctor.worker.script.watchers.terms import Terms
+from torchdoctor.worker.script.watchers.timing import Timing
 from torchdoctor.worker.script.watchers.uninitialised import Initialisation
 from torchdoctor.worker.script.watchers.vitals import Vitals
 from torchdoctor.worker.tracing.tracer import failed_calls
@@ -53,10 +70,14 @@ class Watch(Watcher):
     def __init__(self, job: Job) -> None:
         super().__init__(loop := Loop(job.options))
         self._job, self._limit = job, job.options.steps
+        self._deadline = time.monotonic() + TIME_SHARE * job.options.timeout
+        self._spare = spare_for(job) if _may_resume(job) else None  # before anything of this watch is installed
+        self._at_the_end: list[Observation] = []
         self._pid, self._published = os.getpid(), 0.0
         self._may_train = mentions.names_any(scripts.own_files(job.target), _TRAINS)
         self._loaders, self._sources = Loaders(loop, job.script.cut_loaders), Sources(loop)
-        self._vitals = Vitals(loop, self._loaders)
+        self._timing = Timing(loop)
+        self._vitals = Vitals(loop, self._loaders, self._timing)
         self._samples = Samples(loop, self._loaders, self._sources)
         self._capture = Capture(loop, self._samples, job)
         loop.models.files.add(job.target.file)
@@ -65,19 +86,42 @@ class Watch(Watcher):
         loop, gradients = self.loop, Gradients(self.loop)
         kinds = Numerics, FailedBackward, Clearing, Copies, Initialisation, Leaks, Modes, Broadcasts, Moves, Terms
         first = self, Sizes(loop, lambda: self._end("stopped")), self._sources, self._samples, self._capture
-        loop.install([*first, *(kind(loop) for kind in kinds), gradients, Optimizers(loop, gradients), self._vitals])
+        loud = *(kind(loop) for kind in kinds), gradients, Optimizers(loop, gradients)
+        loop.install([*first, *loud, *self._of_silent_faults(), self._timing, self._vitals])
         loop.attach(Activations())
         self._loaders.install()
         ranks.adopt_spawned(self._follow_rank)
         system.in_each_fork(self._look_away)  # a DataLoader's workers only fetch
+
+    def _of_silent_faults(self) -> list[Watcher]:
+        loop = self.loop
+        streams, metrics = Streams(loop), Metrics(loop)
+        alone = Clipping, Schedules, Rates, Averages, Shuffles, Loading, Reads
+        with_streams = Accumulations, Draws, Replicas
+        others = (
+            Splits(loop, streams, self._loaders),
+            Best(loop, metrics),
+            Checkpoints(loop, self._spare, self._deadline),
+        )
+        return [
+            streams,
+            metrics,
+            *(kind(loop) for kind in alone),
+            *(kind(loop, streams) for kind in with_streams),
+            *others,
+        ]
 
     def follow(self, script: Callable[[], None]) -> None:
         """Returns only if the script does."""
         channel.stage("running the script, before its first step")
         for number, _ in reading.rejected_cells(self._job.target.file):
             channel.send(Gap("skipped-cell", detail=str(number)))
+        if ranks.collectives:
+            ranks.collectives.watch(ranks.rank, self._end_for_a_hang)
         try:
             script()
+            if ranks.collectives and os.getpid() == self._pid:
+                ranks.collectives.enter("end")
             threading._shutdown()  # type: ignore[attr-defined]  # Python waits for the script's threads
         except BaseException as error:
             if os.getpid() == self._pid:
@@ -89,7 +133,7 @@ class Watch(Watcher):
             self.loop.ended = True
             if not (self.loop.uses.all() or ranks.has_forked) and (missed := want_of_data.missed(None)):
                 channel.send(missed)
-            self._publish("finished")
+            self._conclude("finished")
             self._capture.finish()
 
     def _look_away(self) -> None:
@@ -137,11 +181,29 @@ class Watch(Watcher):
         with compat.functions_off():
             seen: list[Observation] = [each for watcher in self.loop.watchers for each in watcher.conclusions()]
             if self.loop.uses.all() or self.loop.backwards or ranks.count > 1 or not ranks.has_forked:
-                channel.send(Interim(ranks.rank, (*seen, self._vitals.summary(ending))))
+                channel.send(Interim(ranks.rank, (*seen, *self._at_the_end, self._vitals.summary(ending))))
         self._published = time.monotonic()
 
-    def _end(self, ending: Literal["limit", "stopped"]) -> NoReturn:
+    def _conclude(self, ending: Literal["finished", "limit", "stopped"]) -> None:
+        """What holds is sent first, in case an experiment on the script's data never returns."""
         self._publish(ending)
+        if ranks.count == 1 and not ranks.has_forked and mentions.uses_distributed(self.loop.models.files):
+            channel.send(
+                Remark("it uses torch.distributed, and ran as one process: --nproc-per-node 2 checks the ranks too")
+            )
+        watchers, resume = self.loop.watchers, self.loop.look_away()
+        with compat.functions_on():
+            self._at_the_end = [seen for watcher in watchers for seen in watcher.afterwards()]
+        resume()
+        self._publish(ending)
+
+    def _end_for_a_hang(self) -> NoReturn:
+        channel.send(Gap("script-stopped", "a mismatch of collectives", count_of(self.loop.step, "step")))
+        self._publish("stopped")
+        execution.end_job()
+
+    def _end(self, ending: Literal["limit", "stopped"]) -> NoReturn:
+        self._conclude(ending)
         execution.flush()
         if ending == "limit" and ranks.wait_for_the_others() and ranks.rank:
             os._exit(0)  # the first rank ends the job, when its probes are done
@@ -169,3 +231,13 @@ class Watch(Watcher):
         if self._loaders.has_cut and not in_a_model and not want_of_data.holds_for_any_data(error):
             channel.send(FailedAfterCut())
         channel.send(endings.describe(error, loop, self._sources))
+
+
+def _may_resume(job: Job) -> bool:
+    """A second start needs a fork, and must be unable to change the user's files."""
+    files = scripts.own_files(job.target)
+    is_possible = job.task == "run" and can_fork() and not job.script.allow_writes and ranks.count == 1
+    is_wanted = job.options.rules is None or "resume-differs" in job.options.rules
+    return (
+        is_possible and is_wanted and mentions.names_any(files, "load_state_dict") and mentions.names_any(files, "save")
+    )

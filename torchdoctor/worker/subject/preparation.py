@@ -44,7 +44,8 @@ def for_predicting(subject: Subject) -> None:
     """In eval mode, after one batch: some layers initialise themselves from it, and batch norm gets real statistics,
     without which many networks ignore their input."""
     perturb(subject.model)
-    for module in subject.model.train().modules():
+    subject.model.train()
+    for module in subject.model.modules():
         if isinstance(module, compat.BatchNorm):
             module.momentum = 1.0
     subject.forward()

@@ -135,5 +135,6 @@ class Subject:
         self, inputs: Inputs | None = None, seed: int = 0, loss_of: Loss | None = None, autocast: str | None = None
     ) -> Step:
         reseed(seed)
-        self.model.train().zero_grad()
+        self.model.train()  # an override may return nothing
+        self.model.zero_grad()
         return Step(self.model, self.batch(inputs), loss_of or self.loss or random_projection, autocast)

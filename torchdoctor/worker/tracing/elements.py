@@ -26,7 +26,7 @@ def is_routine(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     is_indexing = function is _GET or function is _SET
     if not (is_indexing or getattr(function, "__name__", "") in _ARITHMETIC) or kwargs.keys() - {"dtype"}:
         return False
-    frame = sites.user_frame(sys._getframe(2))
+    frame = sites.user_frame(sys._getframe(3))
     place = frame and (frame.f_code, frame.f_lasti)
     _counts[place] += 1
     if _counts[place] <= SEEN_FIRST or compat.default_device():

@@ -1,6 +1,7 @@
 """What the modes hand to observers: a Python-level call, and the ATen operators beneath it."""
 
 import functools
+import time
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from torchdoctor.records.common import Operation, Span
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.tracing.overhead import overhead
 from torchdoctor.worker.tracing.sites import Site, span_of
 
 _SYMBOLS = {
@@ -148,7 +150,10 @@ class Op:
                 self.inputs += [(name, item) for item in value if isinstance(item, torch.Tensor)]
 
     def run(self) -> Any:
-        return self.operator(*self.args, **self.kwargs)
+        start = time.perf_counter()
+        result = self.operator(*self.args, **self.kwargs)
+        overhead.hand_back(start)
+        return result
 
     def argument(self, name: str, default: Any = None) -> Any:
         position = self.info.arguments.index(name) if name in self.info.arguments else len(self.args)

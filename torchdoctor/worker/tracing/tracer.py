@@ -16,6 +16,7 @@ from torchdoctor.source.paths import is_ours
 from torchdoctor.worker import compat, patches
 from torchdoctor.worker.tracing import elements, layers, sites
 from torchdoctor.worker.tracing.events import Call, Op, Origin, info_of, sparse_info_of
+from torchdoctor.worker.tracing.overhead import overhead
 from torchdoctor.worker.tracing.storages import facts, ledger
 
 _Tensor, _Base = torch.Tensor, compat.TensorBase
@@ -107,7 +108,7 @@ class Tracer:
 
     def tell(self, event: str, *details: Any) -> None:
         if listeners := self.listeners[event]:
-            with compat.functions_off():
+            with overhead, compat.functions_off():
                 for listener in listeners:
                     listener(*details)
 
@@ -165,6 +166,10 @@ class _Calls(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _INERT:
             return function(*args, **kwargs)
+        with overhead:
+            return self._watch(function, kinds, args, kwargs)
+
+    def _watch(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
         if not tracer.running.modules and not tracer.running.origin and elements.is_routine(function, args, kwargs):
             with compat.functions_off(), compat.dispatch_off():
                 return function(*args, **kwargs)
@@ -173,7 +178,7 @@ class _Calls(torch.overrides.TorchFunctionMode):
                 return answer(function, *args, **kwargs)
         running, name = tracer.running, _name_of(function)
         outer = running.origin
-        call = Call(function, name, args, kwargs, outer or tracer.origin_here(name), outer is None)
+        call = Call(function, name, args, kwargs, outer or tracer.origin_here(name, depth=3), outer is None)
         running.origin = None if function in BACKWARDS else call.origin
         try:
             if tracer.listeners["calling"]:

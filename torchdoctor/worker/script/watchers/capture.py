@@ -40,6 +40,10 @@ MAX_MODELS = 8
 TIME_SHARE = 0.8  # of `--timeout`: a script that has ended in time must not fail for waiting on the probes
 
 
+def can_fork() -> bool:
+    return system.CAN_FORK and (machine.simulated or machine.kind == HOST)
+
+
 class Capture(Watcher):
     def __init__(self, loop: Loop, samples: Samples, job: Job) -> None:
         super().__init__(loop)
@@ -60,7 +64,7 @@ class Capture(Watcher):
             return
         if not all(map(is_readable, [*forward.tensors(), *model.parameters()])):
             return
-        if not self._can_fork() and self._job.task == "run":
+        if not can_fork() and self._job.task == "run":
             channel.send(CannotFork())
             return
         inputs = Inputs.of(model, forward.args, forward.kwargs)
@@ -101,15 +105,11 @@ class Capture(Watcher):
     def _time_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
-    @staticmethod
-    def _can_fork() -> bool:
-        return system.CAN_FORK and (machine.simulated or machine.kind == HOST)
-
     def _start(self) -> None:
         waiting, self._waiting = list(self._waiting.values()), {}
         for captured in waiting:
             self.loop.detach(captured)
-        if waiting and self._can_fork():
+        if waiting and can_fork():
             self._forks.append(psutil.Process(system.fork(lambda: self._probe_and_exit(waiting))[0]))
         elif waiting:
             self.loop.look_away()

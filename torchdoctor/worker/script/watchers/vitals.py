@@ -19,13 +19,14 @@ from torchdoctor.worker.script.ranks import ranks
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.values import gradients_of, is_readable
 from torchdoctor.worker.script.watchers.sizes import device_bytes
+from torchdoctor.worker.script.watchers.timing import Timing
 from torchdoctor.worker.tracing.tracer import unobserved
 
 
 class Vitals(Watcher):
-    def __init__(self, loop: Loop, loaders: Loaders) -> None:
+    def __init__(self, loop: Loop, loaders: Loaders, timing: Timing) -> None:
         super().__init__(loop)
-        self._loaders = loaders
+        self._loaders, self._timing = loaders, timing
         self._losses: list[float] = []
         self._last = Step("forward", 0, 0)
         self._updaters: dict[Any, str] = {}
@@ -98,4 +99,5 @@ class Vitals(Watcher):
             peak=loop.peak,
             on_accelerator=self._on_real_accelerator or machine.initialised_in is not None,
             ranks=ranks.count,
+            seconds=self._timing.seconds,
         )
