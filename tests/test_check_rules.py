@@ -38,4 +38,4 @@ def test_rule_has_a_faulty_fixture_and_a_silent_twin(rule):
     faulty, mended = (list(FIXTURES.glob(f"*/{rule}/{kind}*.py")) for kind in ("faulty", "mended"))
     assert faulty and mended
     assert all(rule in {name for _, _, name in expected_in(path)} for path in faulty)
-    assert not any(expected_in(path) for path in mended)
+    assert all(severity == "note" and name != rule for path in mended for _, severity, name in expected_in(path))

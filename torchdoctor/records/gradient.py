@@ -76,3 +76,8 @@ class UnoptimisedTerm(Observation):
     term: Operation
     lost: Operation  # where its way to the gradient ends
     how: Literal["cut", "unused", "left out"]
+
+
+@dataclass(frozen=True)
+class LoneStep(Observation):
+    """A softmax had one step to weigh, and would have had more of a larger input."""

@@ -9,7 +9,7 @@ import ast
 from torchdoctor.records.batch import Mixing
 from torchdoctor.records.common import Operation, Span
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.gradient import GraphCut, UnusedParameters, ZeroGradient
+from torchdoctor.records.gradient import GraphCut, LoneStep, UnusedParameters, ZeroGradient
 from torchdoctor.records.job import Recipe
 from torchdoctor.records.loop import Resampled, RunSummary, Unoptimised, WrongMode
 from torchdoctor.records.mode import DropoutInEval
@@ -59,7 +59,8 @@ def of_zero_gradient(zero: ZeroGradient, evidence: Evidence) -> str | None:
         return "an input that was guessed as None may be the one that they work on"
     if "number" in recipe.placeholders:
         return "a guessed argument may have a value at which they make no difference"
-    if (recipe.init_guessed or recipe.sides) and zero.size_is_fixed:
+    is_small = (recipe.init_guessed or recipe.sides) and zero.size_is_fixed
+    if is_small or (recipe.guessed and evidence.first(LoneStep)):
         return "the size of input that was tried may be too small for them to matter"
     return (
         "it is only in the last of several blocks, of whose result a part may be read" if zero.in_last_block else None

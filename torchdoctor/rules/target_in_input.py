@@ -3,7 +3,7 @@
 ## Why it matters
 It learns to copy the answer, scores almost perfectly, and is useless where the answer is not known. Either a column of
 the input equals the target in every sample, or the label itself goes through the model's layers. An autoencoder, whose
-target is its whole input, is not reported.
+target is its whole input, is not reported; nor is a trial on random numbers that takes some of them for its target.
 
 ## Example
     loss = F.mse_loss(model(table), table[:, -1:])
@@ -28,11 +28,12 @@ class TargetInInput(Observation):
     place: tuple[int, ...] | None  # within a sample; None if the input is the label
     entry: Operation
     target: Operation
+    is_drawn: bool = False  # the input is random numbers, and the caller takes some of them for a target
 
 
 @rule(Family.LEAK, rests_on=MadeUp.VALUES)
 def target_in_input(evidence: Evidence) -> Iterator[Fault]:
-    for seen in evidence.of(TargetInInput):
+    for seen in (seen for seen in evidence.of(TargetInInput) if not seen.is_drawn):
         name = seen.source if seen.place is None else f"{seen.source}[:, {', '.join(map(str, seen.place))}]"
         yield Fault(
             f"the target is among the inputs, as `{name}`",

@@ -3,7 +3,8 @@
 ## Why it matters
 The model has learned their answers, so its score says little about new data. It comes of two splits that are drawn
 apart, of a loader that is given the wrong data set, or of oversampling before the split. Samples are compared by their
-indices, or else by their values. Scoring the training data beside a set that is held out is not reported.
+indices, or else by their values. Scoring the training data is not reported beside a set that is held out, nor
+where the script has no other data.
 
 ## Example
     training, validation = random_split(data, [0.8, 0.2])[0], random_split(data, [0.8, 0.2])[1]

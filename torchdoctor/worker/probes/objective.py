@@ -37,6 +37,7 @@ OF_LOGITS = {"cross_entropy", "binary_cross_entropy_with_logits"}
 OUTSIDE = 0.05  # of the targets
 WIDE_ENOUGH = 8  # for logits
 MAX_COLUMNS = 64
+_JOINING = ("cat", "stack", "column_stack", "hstack")
 
 
 @comparison(passes=3, feeds={"unreachable-target", "label-shift", "target-in-input", "first-loss"})
@@ -74,7 +75,9 @@ def _out_of_range(bench: Bench, loss: Node) -> Iterator[Unreachable]:
         margin = 0.02 * min(high - low, float(target.abs().max()))
         if (share := float(((target < low - margin) | (target > high + margin)).float().mean())) > OUTSIDE:
             extremes = float(target.min()), float(target.max())
-            yield replace(found, share=share, targets=extremes, is_noise=_is_noise(bench, loss))
+            yield replace(
+                found, share=share, targets=extremes, is_noise=bool(bench.subject.build) and _is_noise(bench, loss)
+            )
 
 
 def _is_noise(bench: Bench, loss: Node) -> bool:
@@ -177,14 +180,11 @@ def _given_away(bench: Bench, loss: Node) -> Iterator[TargetInInput]:
                 entry = next(node for node in reach([prediction]) if label in node.sources and node.is_weighted)
                 place = tuple(int(index) for index in torch.unravel_index(torch.tensor(columns[0]), tensor.shape[1:]))
                 taken = loss.makers[1].first_through(VIEWS) if loss.makers[1] else None
-                assembled = facts(labelled(bench.subject.given)[label]).filled
-                is_assembled = (
-                    assembled and assembled.site and assembled.name in ("cat", "stack", "column_stack", "hstack")
-                )
-                blamed = (
-                    entry.origin if loss.origin.in_forward else assembled if assembled and is_assembled else loss.origin
-                )
-                yield TargetInInput(label, place, blamed.describe(), (taken or loss).describe())
+                made = facts(labelled(bench.subject.given)[label]).filled
+                is_joined = made is not None and made.site is not None and made.name in _JOINING
+                blamed = entry.origin if loss.origin.in_forward else made if made and is_joined else loss.origin
+                is_drawn = not loss.origin.in_forward and made is not None and made.name.startswith("rand")
+                yield TargetInInput(label, place, blamed.describe(), (taken or loss).describe(), is_drawn)
 
 
 def _columns_of(target: torch.Tensor, given: torch.Tensor) -> list[int]:

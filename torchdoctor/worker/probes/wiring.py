@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from torchdoctor.records.common import Observation
+from torchdoctor.records.gradient import LoneStep
 from torchdoctor.rules.dropped_result import DroppedResult
 from torchdoctor.rules.softmax_of_one import SoftmaxOfOne
 from torchdoctor.rules.stacked_linears import StackedLinears
@@ -28,7 +29,7 @@ _NOT_A_RESULT = CASTS | READS | {"getitem", "detach", "data", "grad", "copy", "b
 _POINTWISE = {"tanh", "relu", "leaky_relu", "sigmoid", "gelu", "mul", "div", "add", "masked_fill", "dropout"}
 
 
-@comparison(passes=0, feeds={"dropped-result", "softmax-of-one", "stacked-linears"})
+@comparison(passes=0, feeds={"dropped-result", "softmax-of-one", "stacked-linears", "zero-gradient"})
 def wiring(bench: Bench) -> Iterator[Observation]:
     train, seen = bench.train, set()
     owners = {child: owner for owner in bench.model.modules() for child in owner.children()}
@@ -37,8 +38,9 @@ def wiring(bench: Bench) -> Iterator[Observation]:
             seen.add(place)
             if _is_dropped(node, train):
                 yield DroppedResult(node.describe())
-            if node.name in ("softmax", "log_softmax") and node in train.live and (layer := _makes_one_score(node)):
-                yield SoftmaxOfOne(node.describe(), layer.describe(), tuple(node.value.shape))
+            if node.name in ("softmax", "log_softmax") and node in train.live and _is_of_one(node):
+                layer = _makes_one_score(node)
+                yield SoftmaxOfOne(node.describe(), layer.describe(), tuple(node.value.shape)) if layer else LoneStep()
             if node.name == "linear" and node.sources and node in train.live:
                 yield from _stacked(node, train, owners)
 
@@ -60,11 +62,14 @@ def _is_dropped(node: Node, recording: Recording) -> bool:
     return isinstance(statement, ast.Expr) and mentions.node_at(at) in (statement, statement.value) and bool(at.column)
 
 
+def _is_of_one(softmax: Node) -> bool:
+    along = softmax.call.argument(1, "dim")
+    return isinstance(along, int) and softmax.value.shape[along] == 1 and softmax.makers[0] is not None
+
+
 def _makes_one_score(softmax: Node) -> Node | None:
     """The layer with one output, if that is the axis. A sequence of one step is no fault."""
-    value, along = softmax.value, softmax.call.argument(1, "dim")
-    if not isinstance(along, int) or value.shape[along] != 1 or not softmax.makers[0]:
-        return None
+    assert softmax.makers[0]
     layer = softmax.makers[0].first_through(VIEWS | _POINTWISE)
     if layer.name not in LINEAR or layer.value is None or not isinstance(weight := layer.ins[1], nn.Parameter):
         return None

@@ -20,6 +20,7 @@ from torchdoctor.worker.script.watchers.streams import Streams
 from torchdoctor.worker.tracing.events import Call, Op, Origin, is_loss
 from torchdoctor.worker.tracing.sites import Site, span_of
 from torchdoctor.worker.tracing.storages import Facts, facts
+from torchdoctor.worker.tracing.tracer import tracer
 
 MIN_STEPS = 3
 
@@ -29,6 +30,7 @@ class _Window:
     """The backward calls from one line since the last update."""
 
     leaf: weakref.ref[torch.Tensor]
+    moved: Origin | None  # what last wrote it
     calls: int = 0
     cleared_at: Site | None = None
     is_a_plain_mean: bool = True
@@ -70,11 +72,17 @@ class Accumulations(Watcher):
         owned = self.loop.updates.owned()
         if (
             not backward.accumulates
+            or tracer.running.optimizer
             or (leaf := next((each for each in backward.leaves if id(each) in owned), None)) is None
         ):
             return
-        window = self._windows.setdefault(backward.site, _Window(weakref.ref(leaf)))
-        if window.calls and window.leaf() is leaf and self._cleared_at and not any(map(has_gradient, backward.leaves)):
+        is_cleared = self._cleared_at is not None and not any(map(has_gradient, backward.leaves))
+        for site, other in list(self._windows.items()):
+            # Such gradients were for an attack on the input, or for a step to and fro.
+            if other.leaf() is leaf and is_cleared and (site != backward.site or facts(leaf).origin is not other.moved):
+                del self._windows[site]
+        window = self._windows.setdefault(backward.site, _Window(weakref.ref(leaf), facts(leaf).origin))
+        if window.calls and window.leaf() is leaf and is_cleared:
             window.cleared_at = self._cleared_at
         root = facts(backward.roots[0])
         window.is_a_plain_mean &= self._means.get(root, False) and root.origin is root.made
@@ -107,7 +115,7 @@ class Accumulations(Watcher):
         feed, at = self._streams.latest_feed, span_of(update.site)
         if any(use.training for use in uses):
             self._trained_on.add(feed)
-        elif not self._trained_on or not update.optimizer:
+        elif not self._trained_on or not update.optimizer or isinstance(update.optimizer, torch.optim.LBFGS):
             return
         elif uses and feed and feed not in self._trained_on and None not in self._trained_on:
             self._found[StepInEvaluation(at, span_of(uses[0].site), feed.at, has_backward=True)] += 1

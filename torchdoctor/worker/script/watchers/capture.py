@@ -32,7 +32,7 @@ from torchdoctor.worker.subject import axes, capacity
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import layers
 from torchdoctor.worker.tracing.events import Op
-from torchdoctor.worker.tracing.storages import ledger
+from torchdoctor.worker.tracing.storages import facts, ledger
 from torchdoctor.worker.tracing.tracer import tracer
 from torchdoctor.worker.weightless.kernel import weightless
 
@@ -72,7 +72,10 @@ class Capture(Watcher):
         # A call that trains has a loss, and one that is not square can show its batch axis.
         worth = forward.use.training and forward.use.with_grad, not axes.is_square(inputs)
         if key not in self._worth or worth > self._worth[key]:
-            self._starting, self._worth[key] = (key, Captured(model, inputs)), worth
+            self._starting, self._worth[key] = (key, captured := Captured(model, inputs)), worth
+            for (_, given), (_, copy) in zip(inputs.tensors(), captured.inputs.tensors(), strict=True):
+                if source := self._samples.sources.of(given):
+                    facts(copy).filled = source.assembled
 
     def forward_done(self, forward: Forward, output: Any) -> None:
         if self._starting:

@@ -25,7 +25,7 @@ _LENGTH_WORD = re.compile(
 class Samples(Watcher):
     def __init__(self, loop: Loop, loaders: Loaders, sources: Sources) -> None:
         super().__init__(loop)
-        self._loaders, self._sources = loaders, sources
+        self._loaders, self.sources = loaders, sources
         self._reshapes: set[Any] = set()
 
     def called(self, call: Call, result: Any) -> None:
@@ -43,7 +43,7 @@ class Samples(Watcher):
             channel.send(Mixing(call.origin.describe(), False, 0.0, evidence))
 
     def clues(self, lead: Any) -> tuple[Clue, ...]:
-        source = None if lead is None else self._sources.of(lead)
+        source = None if lead is None else self.sources.of(lead)
         if source and source.gathered and source.shape == lead.shape and lead.is_contiguous():
             return *self._sizes(), Clue(f"{source.gathered} gathers samples along it", 0)
         return tuple(self._sizes())

@@ -226,10 +226,8 @@ def _verdict(schedule: _Schedule, epochs: int, updates: int, calls: int) -> Obse
     if not rates or not (peak := max(rates)):
         return Remark("its schedule could not be played")
     changes = [step for step in range(1, len(rates)) if rates[step] != rates[step - 1]]
-    top, spent = (
-        rates.index(peak),
-        next((n for n in range(rates.index(peak), len(rates)) if rates[n] < SPENT * peak), None),
-    )
+    top = next(step for step, rate in enumerate(rates) if math.isclose(rate, peak, rel_tol=1e-6))
+    spent = next((step for step in range(top, len(rates)) if rates[step] < SPENT * peak), None)
     is_settled = bool(changes) and changes[-1] < len(rates) / 2 + 2 and rates[-1] < peak
     length = next(filter(None, stated), None) or spent or (changes[-1] if is_settled else None)
     found = ScheduleRate(

@@ -19,6 +19,7 @@ class Source(NamedTuple):
     origin: Origin | None
     shape: tuple[int, ...]
     gathered: str | None  # what lined its samples up along axis 0
+    assembled: Origin | None  # what made each sample, or joined its columns
 
 
 class Sources(Watcher):
@@ -32,8 +33,8 @@ class Sources(Watcher):
     def collated(self, batch: Any) -> None:
         for tensor in tensors_within(batch):
             if not tensor.is_nested:
-                origin = earlier.origin if (earlier := self.of(tensor)) else None
-                self._sources[facts(tensor)] = Source(origin, tuple(tensor.shape), "a DataLoader")
+                earlier = self.of(tensor) or Source(None, (), None, None)
+                self._sources[facts(tensor)] = earlier._replace(shape=tuple(tensor.shape), gathered="a DataLoader")
 
     def ran(self, op: Op, outputs: list[torch.Tensor]) -> None:
         name = op.info.name
@@ -47,7 +48,9 @@ class Sources(Watcher):
         if name in _COPIES and earlier and earlier.shape == shape and first.is_contiguous():
             gathered = earlier.gathered
         origin = earlier.origin if earlier else facts(first).origin
-        self._sources[facts(outputs[0])] = Source(origin or op.origin, shape, gathered)
+        joins_columns = name in ("cat", "stack") and op.argument("dim", 0) != 0
+        assembled = op.origin if joins_columns else earlier.assembled if earlier else facts(first).filled
+        self._sources[facts(outputs[0])] = Source(origin or op.origin, shape, gathered, assembled)
 
 
 def _gathers_samples(op: Op) -> bool:

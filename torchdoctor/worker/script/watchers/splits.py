@@ -5,8 +5,9 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-from torch.utils.data import SequentialSampler, TensorDataset
+from torch.utils.data import Dataset, SequentialSampler, TensorDataset
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.proofs import Proved
@@ -16,9 +17,12 @@ from torchdoctor.rules.sorted_classes import SortedClasses
 from torchdoctor.rules.unseen_classes import UnseenClasses
 from torchdoctor.rules.validation_overlap import Overlap
 from torchdoctor.source import mentions, settings_files
+from torchdoctor.worker.script import scopes
+from torchdoctor.worker.script.feeds import Feed
 from torchdoctor.worker.script.loaders import Loaders
-from torchdoctor.worker.script.loop import Loop, Watcher
+from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.script.watchers.streams import MAX_SAMPLES, Stream, Streams, fingerprints
+from torchdoctor.worker.tracing import containers
 
 MIN_SAMPLES = 16
 SOME, NEARLY_ALL = 0.05, 0.95
@@ -30,6 +34,20 @@ class Splits(Watcher):
     def __init__(self, loop: Loop, streams: Streams, loaders: Loaders) -> None:
         super().__init__(loop)
         self._streams, self._loaders = streams, loaders
+        self._datasets: list[Any] = []  # in the script's variables
+
+    def forward_starting(self, forward: Forward) -> None:
+        if forward.use.calls == 1 and not self._datasets and self._loaders.feeds:
+            self._datasets = [each.value for each in scopes.bindings() if isinstance(each.value, Dataset)]
+
+    def _has_idle_data(self) -> bool:
+        """A data set that no loader reads, and that is no part of one."""
+        inside = (
+            part
+            for feed in self._loaders.feeds
+            for part in containers.walk(feed.dataset, lambda item: isinstance(item, Dataset), 4, 20)
+        )
+        return not set(map(id, self._datasets)) <= set(map(id, inside))
 
     def afterwards(self) -> Iterator[Observation]:
         streams = [stream for stream in self._streams.all() if stream.count >= MIN_SAMPLES]
@@ -64,10 +82,17 @@ class Splits(Watcher):
                 share, is_exact = found
                 is_all = share > NEARLY_ALL or not is_exact
                 # Beside data that is held out, scoring the training data shows how far the model has overfitted.
-                if not (is_all and may_be_held_out):
+                is_the_same = check.feed is not None and _size(check.feed) in map(
+                    _size, (each.feed for each in alike[check])
+                )
+                if not (is_all and (may_be_held_out or (is_the_same and not self._has_idle_data()))):
                     yield Overlap(check.at, alike[check][0].at, share, is_exact, is_all, check.feed is not None)
         if any(share == (0, True) for share in shares.values()):
             yield Proved("held-out")
+
+
+def _size(feed: Feed | None) -> int | None:
+    return len(feed.sampler) if feed and hasattr(feed.dataset, "__len__") and hasattr(feed.sampler, "__len__") else None
 
 
 def _whole(stream: Stream) -> set[int] | None:
