@@ -46,7 +46,7 @@ $(READY): pyproject.toml
 $(LIBRARIES)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LIBRARIES)
 	$(LIBRARIES)/bin/pip install --quiet --editable ".[dev]" \
-		torch==2.14.1 torchvision==0.29.1 accelerate datasets einops lightning opencv-python-headless tensorboard timm transformers
+		torch==2.14.1 torchvision==0.29.1 accelerate datasets einops hydra-core lightning opencv-python-headless tensorboard timm transformers
 	$(LIBRARIES)/bin/pip install --quiet --no-deps torchaudio
 	touch $@
 

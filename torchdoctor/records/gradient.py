@@ -44,6 +44,7 @@ class ZeroGradient(Observation):
     path_varies: bool
     in_last_block: bool  # of a list, whose block before it learns
     size_is_fixed: bool = False  # the model takes no larger input
+    blocked_by: Weight | None = None  # a frozen matrix of zeros beside them, and the line that zeroed it
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ little high. transformers' models shift the labels themselves.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchdoctor.records.common import Observation, Operation
+from torchdoctor.records.common import Observation, Operation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.stand_ins import MadeUp
@@ -32,15 +32,23 @@ class LabelShift(Observation):
     steps: int  # from the last token that a prediction has seen, to its target
 
 
+@dataclass(frozen=True)
+class ShiftInData(Observation):
+    """The code that makes the training batches takes a slice from the second item on."""
+
+    at: Span
+
+
 @rule(Family.LOSS, rests_on=MadeUp.VALUES)
 def label_shift(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(LabelShift):
         target = _TARGETS.get(
             seen.steps, "a token that it has already read" if seen.steps < 0 else f"the token {seen.steps} steps on"
         )
+        in_data = evidence.first(ShiftInData) if seen.steps > 1 else None
         yield Fault(
             f"the model is trained to predict {target}",
-            at=seen.loss.at,
+            at=in_data.at if in_data else seen.loss.at,
             label="the labels are shifted twice"
             if seen.steps > 1
             else "the labels are not shifted"
@@ -49,6 +57,6 @@ def label_shift(evidence: Evidence) -> Iterator[Fault]:
             notes=(
                 f"each target equals `{seen.source}` {seen.steps:+d} steps from the last that its prediction has seen",
             ),
-            related=_wording.at(seen.taken, "the targets are taken here"),
+            related=_wording.at(seen.taken, "they are shifted again here" if in_data else "the targets are taken here"),
             help="shift them once, either in the data or before the loss: step `t` is to predict step `t + 1`",
         )

@@ -28,6 +28,15 @@ def zero_gradient(evidence: Evidence) -> Iterator[Fault]:
     dead = {weight for seen in evidence.of(DeadInitialisation) for weight in seen.weights}
     for zero in (zero for zero in evidence.of(ZeroGradient) if not dead.issuperset(zero.weights)):
         names, last = _wording.names(zero.weights), zero.weights[-1]
+        if zero.blocked_by and not zero.part:
+            yield Fault(
+                f"`{zero.blocked_by.name}` is frozen at zero, so the gradient of {names} is always zero",
+                at=zero.blocked_by.built,
+                label="it starts at zero, and has `requires_grad=False`",
+                help="let it learn too: check the condition that picks the parameters to train",
+                severity=Severity.WARNING,
+            )
+            continue
         if zero.part:
             remedy = "one piece of this result is never used: check each name that it is split into"
         elif all("_reverse" in weight.name for weight in zero.weights):

@@ -13,6 +13,7 @@ from torchdoctor.source import mentions
 from torchdoctor.source.call_sites import Project
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses.flow import Cut, Flow
+from torchdoctor.worker.analyses.recording import initialised_at
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.subject.preparation import any_along
 from torchdoctor.worker.subject.step import outputs_in, random_projection, trainable
@@ -109,7 +110,10 @@ class Learning:
         for (_, part), group in zero.items():
             used, is_last = place_of(self.flow.first_use(group[-1][2])), all(map(self._is_in_last_block, group))
             varies = self.varies or all(self.flow.was_given_nothing(parameter) for _, _, parameter in group)
-            yield ZeroGradient(_weights(group), used, part, varies, is_last), group
+            yield (
+                ZeroGradient(_weights(group), used, part, varies, is_last, blocked_by=_frozen_at_zero(group[-1])),
+                group,
+            )
 
     def _cut(self, cut: Cut, group: list[Named], learners: list[nn.Parameter], files: set[str]) -> GraphCut:
         before_or_after = cut.weights | cut.readers
@@ -151,6 +155,18 @@ class Learning:
                 if twin is not None and not self.is_suspect(twin):
                     return True
         return False
+
+
+def _frozen_at_zero(named: Named) -> Weight | None:
+    """In the module around it, as the second half of an adapter is."""
+    model, name, _ = named
+    prefix = ".".join(name.split(".")[:-2])
+    with unobserved():
+        for other, weight in model.get_submodule(prefix).named_parameters(prefix=prefix):
+            if not weight.requires_grad and weight.dim() > 1 and not facts(weight).blank and not any_along(weight):
+                made = layers.weight(model, other)
+                return Weight(made.name, initialised_at(weight) or made.built)
+    return None
 
 
 def is_given_weights(model: nn.Module, name: str, files: set[str]) -> bool:

@@ -82,10 +82,9 @@ def reach(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]] = lambd
 
 
 def initialised_at(weight: torch.Tensor) -> Span | None:
-    """The line of the user's own that gave it its values, if a layer's constructor did not."""
+    """The line that gave it its values, which may be the one that built its layer."""
     origin = facts(weight).filled
-    is_own = origin and origin.site and not origin.in_forward and (origin.direct or origin.name in vars(nn.init))
-    return sites.span_of(origin.site) if origin and is_own else None
+    return sites.span_of(origin.site) if origin and not origin.in_forward else None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

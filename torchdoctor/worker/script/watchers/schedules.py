@@ -1,6 +1,7 @@
 """Whether each scheduler is stepped, and at a rate that fits what it was sized for. It is played to the planned end."""
 
 import itertools
+import math
 import warnings
 import weakref
 from collections import Counter

@@ -1,7 +1,9 @@
 """The training data against the validation data, and the order and the labels that training is given."""
 
+import ast
 import itertools
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -11,18 +13,20 @@ from torch.utils.data import Dataset, SequentialSampler, TensorDataset
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.proofs import Proved
+from torchdoctor.rules.label_shift import ShiftInData
 from torchdoctor.rules.scaling_mismatch import ScalingMismatch
 from torchdoctor.rules.shuffled_apart import ShuffledApart
 from torchdoctor.rules.sorted_classes import SortedClasses
 from torchdoctor.rules.unseen_classes import UnseenClasses
 from torchdoctor.rules.validation_overlap import Overlap
-from torchdoctor.source import mentions, settings_files
+from torchdoctor.source import mentions, reading, settings_files
 from torchdoctor.worker.script import scopes
 from torchdoctor.worker.script.feeds import Feed
 from torchdoctor.worker.script.loaders import Loaders
 from torchdoctor.worker.script.loop import Forward, Loop, Watcher
 from torchdoctor.worker.script.watchers.streams import MAX_SAMPLES, Stream, Streams, fingerprints
-from torchdoctor.worker.tracing import containers
+from torchdoctor.worker.subject import signatures
+from torchdoctor.worker.tracing import containers, sites
 
 MIN_SAMPLES = 16
 SOME, NEARLY_ALL = 0.05, 0.95
@@ -54,6 +58,7 @@ class Splits(Watcher):
         training = [stream for stream in streams if stream.use.trains and stream.use.training and stream.use.with_grad]
         for stream in training:
             yield from _order(stream)
+            yield from _shifts(stream.feed) if stream.feed and not stream.is_float else ()
             yield from _conflicts(stream)
         checks = [
             stream
@@ -195,6 +200,15 @@ def _order(stream: Stream) -> Iterator[SortedClasses]:
     if len(set(labels)) > 1 or (feed and not feed.was_read_whole):
         at = settings_files.source_of(stream.at, "shuffle", False)
         yield SortedClasses(at, len(labels), len(_runs(stream)), len(set(labels)), feed is not None)
+
+
+def _shifts(feed: Feed) -> Iterator[ShiftInData]:
+    for maker in type(feed.source[0]), feed.collate:
+        if sites.is_users(file := signatures.file_of(maker)):
+            for taken in (node for node in ast.walk(signatures.source_tree(maker)) if isinstance(node, ast.Subscript)):
+                starts = (part.lower for part in ast.walk(taken.slice) if isinstance(part, ast.Slice) and part.lower)
+                if any(re.fullmatch(r"(.* \+ )?1", ast.unparse(start)) for start in starts):
+                    yield ShiftInData(reading.span_of(file, taken))
 
 
 def _conflicts(stream: Stream) -> Iterator[ShuffledApart]:
