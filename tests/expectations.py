@@ -22,3 +22,8 @@ def expected_in(path):
 
 def found_in(report, file):
     return sorted((f["line"], f["severity"], f["rule"]) for f in report["findings"] if f["file"] == file)
+
+
+def is_variant(path):
+    """One of a rule's further fixtures. `test_names.py` alone runs these, reworded: twice would not fit in CI's time."""
+    return path.stem.startswith(("faulty_", "mended_")) and (path.parent / "faulty.py").exists()

@@ -4,12 +4,16 @@ import functools
 
 import pytest
 from command import FIXTURES, ROOT, torchdoctor
-from expectations import expected_in, flags_of, found_in
+from expectations import expected_in, flags_of, found_in, is_variant
 
 from torchdoctor import rules
 
 FILES = sorted([*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py")])
-CASES = [pytest.param(path, marks=pytest.mark.lengthy if path.parent.name == "sound" else ()) for path in FILES]
+CASES = [
+    pytest.param(path, marks=pytest.mark.lengthy if path.parent.name == "sound" else ())
+    for path in FILES
+    if not is_variant(path)
+]
 pytestmark = pytest.mark.xdist_group("check-rules")
 
 

@@ -4,11 +4,14 @@ import pytest
 from command import FIXTURES, ROOT, torchdoctor
 from expectations import expected_in, flags_of, found_in
 from renaming import renamed
-from watched import findings_in, job_for, reports_of
+from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
 pytestmark = pytest.mark.lengthy
-MODELS = sorted([*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py")])
-SCRIPTS = sorted((FIXTURES / "run").rglob("*.py"))
+# A name could hide a fault, or weaken it. The plain twins have nothing to hide.
+MODELS = sorted(
+    path for path in (*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py")) if path.stem != "mended"
+)
+SCRIPTS = sorted(path for path in (FIXTURES / "run").rglob("*.py") if path.stem != "mended")
 # These compute exactly what a correct sequence-first model does. Only a name says which axis of the data is the batch.
 BY_A_NAME = {"attention/bug", "sequence-first/faulty_named_length"}
 
@@ -44,7 +47,9 @@ def checked(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def watched(request, tmp_path_factory):
     paths = reworded(request, "test_run", folder := tmp_path_factory.mktemp("scripts"))
-    return dict(zip(paths, reports_of([job_for(folder / f"{name_of(path)}.py") for path in paths]), strict=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return dict(zip(paths, reports_of([job_for(folder / f"{name_of(path)}.py") for path in paths]), strict=True))
 
 
 @pytest.mark.xdist_group("reworded-models")
@@ -57,10 +62,13 @@ def test_check(path, checked):
     if path.parent.name == "sound":  # these test the guessing, which names may help: a worse guess may give a note
         found, marked = ([mark for mark in marks if mark[1] != "note"] for marks in (found, marked))
     assert found == marked, targets
+    assert not path.stem.startswith("mended") or {status for status, _ in targets} == {"checked"}, targets
 
 
 @pytest.mark.xdist_group("reworded-scripts")
 @pytest.mark.parametrize("path", SCRIPTS, ids=name_of)
 def test_run(path, watched):
-    assert findings_in(watched[path]) == expected(path)
-    assert path.stem.startswith("faulty") or watched[path].targets[0].status == "checked"
+    (target,) = watched[path].targets
+    assert findings_in(watched[path]) == expected(path), reason_of(target)
+    assert "could not" not in reason_of(target) + remarks_of(target)
+    assert path.stem.startswith("faulty") or target.status == "checked"

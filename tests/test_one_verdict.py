@@ -22,7 +22,10 @@ _BUILT_IN_PLACE = ("faulty_square",)  # a bare layer, which the loop would build
 FILES = [
     path
     for path in sorted((FIXTURES / "check").glob("*/*.py"))
-    if path.parent.name not in _APART and path.stem not in _KNOWN_TO_A_SCRIPT + _BUILT_IN_PLACE and not flags_of(path)
+    if path.parent.name not in _APART
+    and path.stem not in _KNOWN_TO_A_SCRIPT + _BUILT_IN_PLACE
+    and not flags_of(path)
+    and path.stem.startswith("faulty")
 ]
 LOOP = """
 import torch

@@ -1,11 +1,13 @@
-"""Every script gives exactly the findings that it marks. `sound/` holds loops that are correct but unusual."""
+"""Each rule's scripts give exactly the findings that they mark. `test_names.py` has the variants, and `sound/`."""
 
 import pytest
 from command import FIXTURES
-from expectations import expected_in
+from expectations import expected_in, is_variant
 from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
-FILES = sorted((FIXTURES / "run").rglob("*.py"))
+FILES = sorted(
+    path for path in (FIXTURES / "run").rglob("*.py") if not is_variant(path) and path.parent.name != "sound"
+)
 pytestmark = pytest.mark.xdist_group("run-rules")
 
 
