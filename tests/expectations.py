@@ -20,8 +20,14 @@ def expected_in(path):
     return sorted((number, *mark) for number, line in lines for mark in _MARK.findall(line))
 
 
+def counts(family, rule, file):
+    """Much correct code is slow, and a busy machine slows the rest. Such a note counts only in its own fixtures."""
+    return family != "speed" or rule in file
+
+
 def found_in(report, file):
-    return sorted((f["line"], f["severity"], f["rule"]) for f in report["findings"] if f["file"] == file)
+    found = (f for f in report["findings"] if f["file"] == file and counts(f["family"], f["rule"], file))
+    return sorted((f["line"], f["severity"], f["rule"]) for f in found)
 
 
 def is_variant(path):

@@ -14,13 +14,22 @@ CASES = [
     for path in FILES
     if not is_variant(path)
 ]
+SILENT = ("leak", "state", "dataflow", "loss", "speed")
 pytestmark = pytest.mark.xdist_group("check-rules")
+
+
+def quick_flags(path):
+    """What these probes find is the same on every device. `test_names.py` puts the faulty ones on all three."""
+    is_silent = path.parent.name in rules.names() and rules.named(path.parent.name).family in SILENT
+    return flags_of(path) or (("--device", "cpu") if is_silent else ())
 
 
 @functools.cache
 def report_with(flags, files):
     """One command for all the files with these flags, so that torch is imported once."""
-    return torchdoctor("check", *(file for file in files if flags_of(file) == flags), "--format", "json", *flags).json
+    return torchdoctor(
+        "check", *(file for file in files if quick_flags(file) == flags), "--format", "json", *flags
+    ).json
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +39,7 @@ def selected(request):
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_fixture(path, selected):
-    report, file = report_with(flags_of(path), selected), path.relative_to(ROOT).as_posix()
+    report, file = report_with(quick_flags(path), selected), path.relative_to(ROOT).as_posix()
     targets = [target for target in report["targets"] if target["file"] == file]
     assert found_in(report, file) == expected_in(path), targets
     if not path.stem.startswith(("faulty", "bug")):

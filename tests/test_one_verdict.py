@@ -73,7 +73,7 @@ def verdicts(request, tmp_path_factory):
         file = path.relative_to(ROOT).as_posix()
         target = next(target for target in report["targets"] if target["file"] == file)
         mine = (found for found in report["findings"] if (found["file"], found["target"]) == (file, target["name"]))
-        checked.append(sorted(map(unweakened, mine)))
+        checked.append(sorted(unweakened(found) for found in mine if found["family"] != "speed"))
         (script := folder / f"script{number}.py").write_text(script_for(path, target), encoding="utf-8")
         jobs.append(job_for(script))
     return dict(zip(paths, zip(checked, reports_of(jobs), strict=True), strict=True))

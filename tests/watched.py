@@ -1,13 +1,13 @@
 """Watch many scripts from one warm worker, since importing torch costs more than most of them do."""
 
+from expectations import counts
+
 from torchdoctor import diagnosis
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.job import Job, Options, Script
 from torchdoctor.reporters import reasons
 from torchdoctor.source import scripts
 from torchdoctor.supervisor import running
-
-TIMED = "starved-device"
 
 
 def job_for(path, *arguments, steps=100, timeout=300, budget=None, **script):
@@ -22,8 +22,7 @@ def reports_of(jobs):
 
 
 def findings_in(report):
-    """One rule goes by the clock, and a busy machine can slow any script. It counts only in its own fixtures."""
-    found = (each for each in report.findings if each.rule != TIMED or TIMED in each.at.file)
+    found = (each for each in report.findings if counts(each.family, each.rule, each.at.file))
     return sorted((finding.at.line, finding.severity.value, finding.rule) for finding in found)
 
 

@@ -20,7 +20,7 @@ MODEL = """
             assert options.width * 3 == options["tripled"]
             self.stem, self.head = stem, nn.Linear(options.width, 2)
         def forward(self, x, scale):
-            return self.head(self.stem(x)) * scale
+            return self.head(self.stem(x).tanh()) * scale
 """
 SCRIPT = """
     import argparse, os, socket, numpy as np, torch, yaml

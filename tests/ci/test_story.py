@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pytest
 from command import torchdoctor
 from projects import write
 
@@ -23,6 +24,7 @@ class Tagger(nn.Module):
 """
 
 
+@pytest.mark.lengthy
 def test_from_init_to_a_new_baseline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

@@ -57,7 +57,7 @@ def test_a_probe_that_needs_what_torch_lacks_is_skipped_by_name(tmp_path):
         "    del torch._C._dispatch_tls_set_dispatch_key_included\n"
     )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-    flags = "--device", "cuda", "--simulate", "--autocast", "float16", "--format", "json"
+    flags = "--device", "cuda", "--simulate", "--autocast", "float16", "--ignore", "speed", "--format", "json"
     report = torchdoctor("check", FIXTURES / "check/half-overflow/faulty.py", *flags, env=environment).json
     (target,) = report["targets"]
     assert (target["status"], report["findings"]) == ("partial", [])

@@ -5,9 +5,14 @@ from command import FIXTURES
 from expectations import expected_in, is_variant
 from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
+from torchdoctor import rules
+
 FILES = sorted(
     path for path in (FIXTURES / "run").rglob("*.py") if not is_variant(path) and path.parent.name != "sound"
 )
+# `test_names.py` runs every faulty script too, so the quick tests leave those of the silent faults to it.
+SILENT = ("leak", "state", "loss", "optimizer", "data", "distributed", "speed")
+FILES = [path for path in FILES if path.stem != "faulty" or rules.named(path.parent.name).family not in SILENT]
 pytestmark = pytest.mark.xdist_group("run-rules")
 
 

@@ -26,8 +26,13 @@ class Feed:
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Feed":
         options = {"worker_init_fn": loader.worker_init_fn, "persistent_workers": loader.persistent_workers}
-        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+        batches = loader.batch_sampler  # whose truth is its length, which it may not have
+        sampler = loader.sampler if batches is None else getattr(batches, "sampler", batches)
         return cls(sites.span_of(sites.here()), loader.dataset, sampler, loader.num_workers, options, loader.collate_fn)
+
+    def is_like(self, other: "Feed") -> bool:
+        mine, theirs = (getattr(each.sampler, "indices", type(each.sampler)) for each in (self, other))
+        return self.dataset is other.dataset and self.at == other.at and mine is theirs
 
     @property
     def source(self) -> tuple[Any, Sequence[int] | None]:

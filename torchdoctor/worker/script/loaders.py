@@ -91,11 +91,7 @@ class Loaders:
         """A loader that is made anew for each epoch, or copied by a trainer, is the same feed."""
         if loader not in self._feeds:
             new = Feed.of(loader)
-            same = (
-                feed
-                for feed in self.feeds
-                if feed.dataset is new.dataset and feed.at == new.at and feed.source[1] == new.source[1]
-            )
+            same = filter(new.is_like, self.feeds)
             is_by_a_library = not sites.is_users(sys._getframe(3).f_code.co_filename)
             unused = (
                 feed for feed in self.feeds if is_by_a_library and feed.dataset is new.dataset and not feed.passes

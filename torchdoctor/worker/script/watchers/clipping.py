@@ -14,7 +14,7 @@ from torchdoctor.rules.misplaced_clipping import MisplacedClipping
 from torchdoctor.worker import compat, patches
 from torchdoctor.worker.script.loop import Backward, Loop, Watcher
 from torchdoctor.worker.script.updates import Update
-from torchdoctor.worker.script.values import has_gradient
+from torchdoctor.worker.script.values import has_gradient, is_readable
 from torchdoctor.worker.tracing import sites
 from torchdoctor.worker.tracing.events import Origin
 from torchdoctor.worker.tracing.sites import Site, span_of
@@ -48,7 +48,7 @@ class Clipping(Watcher):
         limit = next(iter(args), kwargs.get("max_norm", kwargs.get("clip_value", 0)))
         if self in self.loop.watchers and math.isfinite(limit := float(limit)) and len(self._waiting) < 1000:
             with compat.functions_off():
-                fault = self._fault_of(listed, limit)
+                fault = self._fault_of(listed, limit) if all(map(is_readable, listed)) else None
             self._waiting.append(_Clip(sites.here(), set(map(id, listed)), fault, limit, self.loop.loss_scale))
         return real(listed, *args, **kwargs)
 
