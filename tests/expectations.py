@@ -31,5 +31,5 @@ def found_in(report, file):
 
 
 def is_variant(path):
-    """One of a rule's further fixtures. `test_names.py` alone runs these, reworded: twice would not fit in CI's time."""
+    """One of a rule's further fixtures. `test_names.py` alone runs these, reworded: twice would take too long."""
     return path.stem.startswith(("faulty_", "mended_")) and (path.parent / "faulty.py").exists()

@@ -43,6 +43,7 @@ class Updates(Observer):
     def __init__(self, before: Callable[[Update], None], after: Callable[[Update], None]) -> None:
         self._before, self._after = before, after
         self.step = 0
+        self.era = 0  # an optimizer that is built after training has begun starts a new fold, or a new phase
         self.optimizers: weakref.WeakKeyDictionary[Any, sites.Site | None] = weakref.WeakKeyDictionary()
         self._in_this_step: set[int] = set()
         self._under_way: Update | None = None
@@ -53,6 +54,7 @@ class Updates(Observer):
         def init(real: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
             real(optimizer, *args, **kwargs)
             self.optimizers[optimizer] = sites.here()
+            self.era += bool(self.step)
 
         tracer.add(self)
 

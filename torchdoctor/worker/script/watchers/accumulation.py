@@ -42,7 +42,8 @@ class Accumulations(Watcher):
     def __init__(self, loop: Loop, streams: Streams) -> None:
         super().__init__(loop)
         self._streams = streams
-        self._windows: dict[Site | None, _Window] = {}
+        self._windows: dict[tuple[Site | None, int, int], _Window] = {}  # one helper may serve several losses
+        self._latest: _Window | None = None
         self._means: weakref.WeakKeyDictionary[Facts, bool] = weakref.WeakKeyDictionary()
         self._cleared_at: Site | None = None
         self._found: Counter[Observation] = Counter()
@@ -68,7 +69,7 @@ class Accumulations(Watcher):
         self._predicted = None if forward.use.training else forward.use
 
     def backward_starting(self, backward: Backward) -> None:
-        self._predicted = None
+        self._predicted = self._latest = None
         owned = self.loop.updates.owned()
         if (
             not backward.accumulates
@@ -77,11 +78,12 @@ class Accumulations(Watcher):
         ):
             return
         is_cleared = self._cleared_at is not None and not any(map(has_gradient, backward.leaves))
-        for site, other in list(self._windows.items()):
-            # Such gradients were for an attack on the input, or for a step to and fro.
-            if other.leaf() is leaf and is_cleared and (site != backward.site or facts(leaf).origin is not other.moved):
-                del self._windows[site]
-        window = self._windows.setdefault(backward.site, _Window(weakref.ref(leaf), facts(leaf).origin))
+        key = backward.site, id(leaf), len(backward.leaves)
+        for other_key, other in list(self._windows.items()):
+            # Such gradients were for another model, for an attack on the input, or for a step to and fro.
+            if other.leaf() is leaf and is_cleared and (other_key != key or facts(leaf).origin is not other.moved):
+                del self._windows[other_key]
+        window = self._latest = self._windows.setdefault(key, _Window(weakref.ref(leaf), facts(leaf).origin))
         if window.calls and window.leaf() is leaf and is_cleared:
             window.cleared_at = self._cleared_at
         root = facts(backward.roots[0])
@@ -91,18 +93,14 @@ class Accumulations(Watcher):
 
     def backward_done(self, backward: Backward) -> None:
         self._cleared_at = None
-        if (
-            (window := self._windows.get(backward.site))
-            and (leaf := window.leaf()) is not None
-            and leaf.grad is not None
-        ):
+        if (window := self._latest) and (leaf := window.leaf()) is not None and leaf.grad is not None:
             window.writer = facts(leaf.grad).origin
 
     def updating(self, update: Update) -> None:
         stepped, at = set(map(id, update.parameters)), span_of(update.site)
-        mine = {site: window for site, window in self._windows.items() if id(window.leaf()) in stepped}
-        for site, window in mine.items():
-            del self._windows[site]
+        mine = {key: window for key, window in self._windows.items() if id(window.leaf()) in stepped}
+        self._windows = {key: window for key, window in self._windows.items() if key not in mine}
+        for (site, _, _), window in mine.items():
             leaf, kind = window.leaf(), type(update.optimizer).__name__
             is_untouched = leaf is not None and leaf.grad is not None and facts(leaf.grad).origin is window.writer
             if window.cleared_at and window.calls > 1:

@@ -140,7 +140,11 @@ class Capture(Watcher):
             lead = f"`{layers.path_of(captured.model)}` was not wholly probed"
             weightless.allowance, weightless.ceiling = ledger.real_bytes + capacity.working_limit(), math.inf
             with channel.tolerating() as failed:
-                compat.stop_reducing(top := loop.models.top_of(captured.model))
+                top = next(
+                    (model for model in models if any(part is captured.model for part in model.modules())),
+                    captured.model,
+                )
+                compat.stop_reducing(top)
                 others, optimizers = [model for model in models if model is not top], list(loop.updates.optimizers)
                 subject = captured.subject(
                     self._job.target.file, loop.options, loop.values_are_sound, optimizers, others

@@ -43,6 +43,8 @@ class _Schedule:
     position: int
     first_update: int
     calls: int = 0
+    updates_then: tuple[int, int] = 0, 0  # at its last step: its own optimizer's, and all
+    is_left_behind: bool = False
     stepped: Span | None = None
     rounds: list[plans.Round] = field(default_factory=list)
 
@@ -85,6 +87,12 @@ class Schedules(Watcher):
             if not schedule.calls:
                 schedule.stepped, schedule.rounds = span_of(sites.here()), plans.rounds()
             schedule.calls += 1
+            (own, every), schedule.updates_then = (
+                schedule.updates_then,
+                (self._updates[schedule.key], self._updates.total()),
+            )
+            if every < schedule.updates_then[1]:
+                schedule.is_left_behind = own == schedule.updates_then[0]
             if any(each is not None for each in (*args, *kwargs.values())):
                 schedule.start = None  # it is told its place, or follows a metric
         self._depth += 1
@@ -156,7 +164,7 @@ class Schedules(Watcher):
         scheduled = {each.key for each in self._schedules.values()}
         twins = [each for each in self._schedules.values() if (each.key, each.kind) == (schedule.key, schedule.kind)]
         for key, parameters, built in others:
-            is_replaced = not updates and parameters & schedule.parameters
+            is_replaced = (not updates or schedule.is_left_behind) and parameters & schedule.parameters
             if key not in scheduled and (is_replaced or (schedule is twins[-1] and len(twins) > 1 and schedule.calls)):
                 yield IdleScheduler(schedule.kind, schedule.built, self._updates[key], other=built)
                 return

@@ -11,12 +11,13 @@ from typing import Any
 
 from torch.utils.data import Dataset, SequentialSampler, TensorDataset
 
-from torchdoctor.records.common import Observation
+from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.proofs import Proved
 from torchdoctor.rules.label_shift import ShiftInData
 from torchdoctor.rules.scaling_mismatch import ScalingMismatch
 from torchdoctor.rules.shuffled_apart import ShuffledApart
 from torchdoctor.rules.sorted_classes import SortedClasses
+from torchdoctor.rules.target_in_input import TargetInInput
 from torchdoctor.rules.unseen_classes import UnseenClasses
 from torchdoctor.rules.validation_overlap import Overlap
 from torchdoctor.source import mentions, reading, settings_files
@@ -60,6 +61,9 @@ class Splits(Watcher):
             yield from _order(stream)
             yield from _shifts(stream.feed) if stream.feed and not stream.is_float else ()
             yield from _conflicts(stream)
+            if stream.answers and stream.count >= 4 * MIN_SAMPLES and len(set(stream.all_labels)) > 1:
+                given, scored = Operation("forward", stream.at), Operation("loss", stream.scored_at)
+                yield TargetInInput("input", (min(stream.answers),), given, scored)
         checks = [
             stream
             for stream in streams
@@ -67,7 +71,9 @@ class Splits(Watcher):
         ]
         alike = {
             check: [
-                each for each in training if each.is_float == check.is_float and len(each.shape) == len(check.shape)
+                each
+                for each in training
+                if (each.era, each.is_float, len(each.shape)) == (check.era, check.is_float, len(check.shape))
             ]
             for check in checks
         }

@@ -36,6 +36,7 @@ def fingerprints(batch: torch.Tensor) -> list[int]:
 class Stream:
     use: Use
     feed: Feed | None
+    era: int
     shape: tuple[int, ...]  # of a sample
     is_float: bool
     batches: list[list[int]] = field(default_factory=list)
@@ -45,6 +46,7 @@ class Stream:
     classes: int = 0  # that the model tells apart, if it does
     scored_at: Span | None = None
     count: int = 0
+    answers: set[int] | None = None  # the columns that have equalled the label in every sample
     squares: float = 0  # the sum of each batch's mean square
     negatives: float = 0  # and of its share of clearly negative values
     low: float = math.inf
@@ -70,9 +72,10 @@ class Stream:
 class Streams(Watcher):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._streams: dict[tuple[Use, Feed | None], Stream] = {}
+        self._streams: dict[tuple[Use, Feed | None, int], Stream] = {}
         self._fetched: tuple[Feed, int, list[list[float]]] | None = None  # the batch's size, and what may be its labels
         self._is_open = False
+        self._table: torch.Tensor | None = None
         self._latest: Stream | None = None
 
     def all(self) -> list[Stream]:
@@ -108,12 +111,12 @@ class Streams(Watcher):
             return
         if lead.grad_fn is not None or self.loop.uses.behind([lead]):
             return  # another model has made it
-        feed, size, labels = self._fetched or (None, 0, [])
-        if size not in lead.shape[:2] or not (self._is_open or (use, feed) in self._streams):
+        (feed, size, labels), era = self._fetched or (None, 0, []), self.loop.updates.era
+        if size not in lead.shape[:2] or not (self._is_open or (use, feed, era) in self._streams):
             feed, labels = None, []
-        if (use, feed) not in self._streams and len(self._streams) < MAX_STREAMS:
-            self._streams[use, feed] = Stream(use, feed, tuple(lead.shape[1:]), lead.is_floating_point())
-        self._latest = stream = self._streams.get((use, feed))
+        if (use, feed, era) not in self._streams and len(self._streams) < MAX_STREAMS:
+            self._streams[use, feed, era] = Stream(use, feed, era, tuple(lead.shape[1:]), lead.is_floating_point())
+        self._latest = stream = self._streams.get((use, feed, era))
         if stream and stream.count < MAX_SAMPLES:
             self._note(stream, lead, labels[0] if len(labels) == 1 and size == len(lead) else None)
 
@@ -123,6 +126,9 @@ class Streams(Watcher):
         stream.steps.append(self.loop.step)
         stream.passes.append(stream.feed.passes if stream.feed else 0)
         stream.count += len(lead)
+        is_a_table = stream.is_float and lead.dim() == 2 and lead.shape[1] <= HASHED and stream.answers != set()
+        with unobserved():
+            self._table = lead.detach().to("cpu", copy=True) if is_a_table else None
         if stream.is_float:
             with unobserved():
                 values = lead.flatten()[:: lead.numel() // (16 * HASHED) + 1].float().nan_to_num(0, 0, 0)
@@ -152,3 +158,7 @@ class Streams(Watcher):
         if is_given:
             stream.labels[-1], stream.scored_at = labels, place_of(call.origin)
             stream.classes = max(scores.shape[1] if scores.dim() > 1 else 0, 2)
+            with unobserved():
+                alike = [] if self._table is None else (self._table == target.reshape(-1, 1).cpu()).all(0).tolist()
+            columns = {column for column, is_alike in enumerate(alike) if is_alike}
+            stream.answers = columns if stream.answers is None else stream.answers & columns

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.loop import Phase
@@ -14,13 +15,14 @@ from torchdoctor.rules.starved_device import Starved
 from torchdoctor.worker.script.loop import Loop, Watcher
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.tracing import sites
-from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.events import Call, Op
 from torchdoctor.worker.tracing.overhead import overhead
 
 PHASES: tuple[Phase, ...] = ("data", "forward", "backward", "optimizer", "rest")
 WARM_UP, MIN_STEPS = 2, 5
 LONG, MOST = 0.01, 0.5  # seconds in a step, and their share of it
 SAMPLE_SECONDS = 0.004
+_CONVERTING = ("tensor", "as_tensor")
 
 
 class Timing(Watcher):
@@ -30,6 +32,21 @@ class Timing(Watcher):
         self._step = 0
         self._lines: dict[Phase, Counter[Span]] = defaultdict(Counter)
         self._is_sampling = False
+        self._converting: float | None = None
+
+    def calling(self, call: Call) -> None:
+        if call.name in _CONVERTING and call.args and isinstance(call.args[0], list):
+            self._converting = time.perf_counter()
+
+    def called(self, call: Call, result: Any) -> None:
+        """torch reads a list with no kernel, and holds the lock that the sampler needs."""
+        if (since := self._converting) and call.name in _CONVERTING and (site := call.origin.site):
+            self._converting, samples = None, int((time.perf_counter() - since) / SAMPLE_SECONDS)
+            if samples:
+                overhead.hand_back(since)
+                self._lines[self.loop.clock.current][Span(site.code.co_filename, site.line)] += (
+                    samples * self._is_sampling
+                )
 
     def updated(self, update: Update) -> None:
         lap = self.loop.clock.lap()
@@ -67,7 +84,7 @@ class Timing(Watcher):
         if (
             len(self._steps) >= MIN_STEPS
             and (phase := self._slowest())
-            and (lines := Counter(dict(self._lines[phase])))
+            and (lines := +Counter(dict(self._lines[phase])))
         ):
             seconds, (line, count) = dict(self.seconds), lines.most_common(1)[0]
             yield Starved(phase, line, seconds[phase], sum(seconds.values()), count / lines.total())
