@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy
 import torch
 from torch import nn
 
@@ -175,10 +176,11 @@ def _given_away(bench: Bench, loss: Node) -> Iterator[TargetInInput]:
         elif columns := _columns_of(target, tensor):
             moved = tensor.detach().flatten(1).clone()
             moved[:, columns] = shaken(moved)[:, columns]
-            twin = twin_of(prediction, bench.attempt(with_values(bench.inputs, {label: moved.view_as(tensor)})))
-            if twin and differ(prediction.value, twin.value) and not _is_next_step(bench, loss):
+            other = bench.attempt(with_values(bench.inputs, {label: moved.view_as(tensor)}))
+            twin = twin_of(head, other) if (head := bench.base.head) else None
+            if head and twin and differ(head.value, twin.value) and not _is_next_step(bench, loss):
                 entry = next(node for node in reach([prediction]) if label in node.sources and node.is_weighted)
-                place = tuple(int(index) for index in torch.unravel_index(torch.tensor(columns[0]), tensor.shape[1:]))
+                place = tuple(int(index) for index in numpy.unravel_index(columns[0], tensor.shape[1:]))
                 taken = loss.makers[1].first_through(VIEWS) if loss.makers[1] else None
                 made = facts(labelled(bench.subject.given)[label]).filled
                 is_joined = made is not None and made.site is not None and made.name in _JOINING
