@@ -7,12 +7,24 @@
 import re
 import shlex
 
+from torchdoctor import rules
+
+_ON_ANY_DEVICE = {"gradient", "batch", "mode", "leak", "state", "dataflow", "loss", "speed"}
+_OF_MOVES = ("unregistered", "layer-in-forward", "inplace")
 _MARK = re.compile(r"#\s*(error|warning|note): ([a-z0-9-]+)")
 
 
 def flags_of(path):
     first = path.read_text(encoding="utf-8").partition("\n")[0]
     return tuple(shlex.split(first.removeprefix("# flags:"))) if first.startswith("# flags:") else ()
+
+
+def quick_flags(path):
+    """A fixture whose findings are the same on every device is probed on one."""
+    names = {path.parent.name, *(rule for _, _, rule in expected_in(path))}
+    families = {rules.named(name).family if name in rules.names() else None for name in names}
+    needs_devices = not families <= _ON_ANY_DEVICE or any(name.startswith(_OF_MOVES) for name in names)
+    return flags_of(path) or (() if needs_devices else ("--device", "cpu"))
 
 
 def expected_in(path):

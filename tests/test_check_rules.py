@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from command import FIXTURES, ROOT, torchdoctor
-from expectations import expected_in, flags_of, found_in, is_variant
+from expectations import expected_in, found_in, is_variant, quick_flags
 
 from torchdoctor import rules
 
@@ -14,14 +14,7 @@ CASES = [
     for path in FILES
     if not is_variant(path)
 ]
-SILENT = ("leak", "state", "dataflow", "loss", "speed")
 pytestmark = pytest.mark.xdist_group("check-rules")
-
-
-def quick_flags(path):
-    """What these probes find is the same on every device. `test_names.py` puts the faulty ones on all three."""
-    is_silent = path.parent.name in rules.names() and rules.named(path.parent.name).family in SILENT
-    return flags_of(path) or (("--device", "cpu") if is_silent else ())
 
 
 @functools.cache

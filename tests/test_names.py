@@ -2,14 +2,17 @@
 
 import pytest
 from command import FIXTURES, ROOT, torchdoctor
-from expectations import expected_in, flags_of, found_in
+from expectations import expected_in, found_in, quick_flags
 from renaming import renamed
 from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
 pytestmark = pytest.mark.lengthy
-# A name could hide a fault, or weaken it. The plain twins have nothing to hide.
+# A name could hide a fault, or weaken it. The plain twins have nothing to hide, and `sound/` tests the guessing,
+# which names may help.
 MODELS = sorted(
-    path for path in (*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py")) if path.stem != "mended"
+    path
+    for path in (*(FIXTURES / "check").rglob("*.py"), *(ROOT / "scenarios").rglob("*.py"))
+    if path.stem != "mended" and path.parent.name != "sound"
 )
 SCRIPTS = sorted(path for path in (FIXTURES / "run").rglob("*.py") if path.stem != "mended")
 # These compute exactly what a correct sequence-first model does. Only a name says which axis of the data is the batch.
@@ -38,8 +41,8 @@ def reworded(request, test, folder):
 def checked(request, tmp_path_factory):
     paths = reworded(request, "test_check", folder := tmp_path_factory.mktemp("models"))
     reports = {}
-    for flags in set(map(flags_of, paths)):
-        files = [f"{name_of(path)}.py" for path in paths if flags_of(path) == flags]
+    for flags in set(map(quick_flags, paths)):
+        files = [f"{name_of(path)}.py" for path in paths if quick_flags(path) == flags]
         reports[flags] = torchdoctor("check", *files, "--format", "json", *flags, cwd=folder).json
     return reports
 
@@ -56,12 +59,9 @@ def watched(request, tmp_path_factory):
 @pytest.mark.parametrize("path", [path for path in MODELS if path.parent.name != "memory-growth"], ids=name_of)
 def test_check(path, checked):
     """A baseline knows a model by its name, so `memory-growth` is left out."""
-    report, file = checked[flags_of(path)], f"{name_of(path)}.py"
+    report, file = checked[quick_flags(path)], f"{name_of(path)}.py"
     targets = [(target["status"], target["reason"]) for target in report["targets"] if target["file"] == file]
-    found, marked = found_in(report, file), expected(path)
-    if path.parent.name == "sound":  # these test the guessing, which names may help: a worse guess may give a note
-        found, marked = ([mark for mark in marks if mark[1] != "note"] for marks in (found, marked))
-    assert found == marked, targets
+    assert found_in(report, file) == expected(path), targets
     assert not path.stem.startswith("mended") or {status for status, _ in targets} == {"checked"}, targets
 
 

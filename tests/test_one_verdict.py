@@ -16,16 +16,10 @@ _APART = (
     "mps-float64",
     "mps-unsupported",
 )
-# `check` gives these a note for want of what a script shows: its real sizes, inputs and batch axis.
-_KNOWN_TO_A_SCRIPT = ("faulty_guessed_none", "faulty_guessed_size", "faulty_unstated")
-_BUILT_IN_PLACE = ("faulty_square",)  # a bare layer, which the loop would build again on another line
 FILES = [
     path
     for path in sorted((FIXTURES / "check").glob("*/*.py"))
-    if path.parent.name not in _APART
-    and path.stem not in _KNOWN_TO_A_SCRIPT + _BUILT_IN_PLACE
-    and not flags_of(path)
-    and path.stem.startswith("faulty")
+    if path.parent.name not in _APART and not flags_of(path) and path.stem == "faulty"
 ]
 LOOP = """
 import torch

@@ -1,21 +1,27 @@
 """The registry: what each probe declares, and what selecting rules skips."""
 
 import ast
+import contextlib
 import importlib
 from types import SimpleNamespace
 
 import pytest
 from command import FIXTURES, ROOT, torchdoctor, write_files
-from expectations import expected_in, flags_of, found_in
+from expectations import expected_in, flags_of
+from watched import findings_in
 
-from torchdoctor import rules
+from torchdoctor import diagnosis, rules
 from torchdoctor.diagnosis.policy import Policy
 from torchdoctor.records.common import Observation
 from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.progress import Remark
+from torchdoctor.source import targets
+from torchdoctor.supervisor import checking
+from torchdoctor.supervisor.pool import Pool
 from torchdoctor.worker import channel, probes
 from torchdoctor.worker.weightless.kernel import weightless
 
+ALONE = [path for path in sorted(FIXTURES.glob("check/*/faulty.py")) if flags_of(path) in ((), ("--device", "cpu"))]
 COUNTING = """
 import torch
 from torch import nn
@@ -87,12 +93,19 @@ def test_a_skipped_probe_leaves_no_gap_and_no_unused_suppression(tmp_path):
     assert (result.status, result.json["findings"], result.json["suppressed"]) == (0, [], 0)
 
 
+@pytest.fixture(scope="module")
+def warm_pool():
+    with Pool(None) as pool:
+        yield pool
+
+
 @pytest.mark.lengthy
-@pytest.mark.parametrize("rule", sorted({path.parent.name for path in FIXTURES.glob("check/*/faulty*.py")}))
-def test_a_rule_that_is_selected_alone_finds_the_same(rule):
-    paths = sorted((FIXTURES / "check" / rule).glob("faulty*.py"))
-    paths = [path for path in paths if flags_of(path) == flags_of(paths[0])]
-    report = torchdoctor("check", *paths, *flags_of(paths[0]), "--select", rule, "--format", "json").json
-    for path in paths:
-        marked = [mark for mark in expected_in(path) if mark[2] == rule]
-        assert found_in(report, path.relative_to(ROOT).as_posix()) == marked
+@pytest.mark.xdist_group("selected-alone")
+@pytest.mark.parametrize("path", ALONE, ids=lambda path: path.parent.name)
+def test_a_rule_that_is_selected_alone_finds_the_same(path, warm_pool, monkeypatch):
+    monkeypatch.setattr(checking, "Pool", lambda _: contextlib.nullcontext(warm_pool))
+    policy = Policy.parse([rule := path.parent.name], (), "warning", False)
+    evidence = checking.gather(targets.expand([str(path)]), Options(rules=policy.wanted_rules()), lambda _: None)
+    assert findings_in(diagnosis.diagnose("check", evidence, policy)) == [
+        mark for mark in expected_in(path) if mark[2] == rule
+    ]

@@ -70,7 +70,7 @@ def test_the_script_shows_what_no_guess_finds_and_never_trains(tmp_path, monkeyp
 def test_a_crash_that_the_script_meets_too_is_an_error(tmp_path):
     model = "from torch import nn\nclass Net(nn.Module):\n  def __init__(self, a, b):\n    super().__init__()\n"
     model += "    self.one, self.two = nn.Linear(4, a), nn.Linear(b, 1)\n"
-    model += "  def forward(self, x): return self.two(self.one(x))"
+    model += "  def forward(self, x): return self.two(self.one(x).tanh())"
     script = "import torch\nfrom network import Net\nsizes = dict(a=5, b={})\n"
     script += "Net(**sizes)(torch.randn(8, 4)).sum().backward()\nprint()"
     for size, findings in (6, [("exception", "error")]), (5, []):

@@ -184,7 +184,7 @@ def of_gain(evidence: Evidence) -> str | None:
     recipe = _recipe(evidence)
     if "weights" in recipe.placeholders:
         return "random weights stand in for those that it would load"
-    return "its depth or its widths were guessed" if recipe.init_guessed and "number" in recipe.placeholders else None
+    return "its depth or its widths were guessed" if recipe.init_guessed else None
 
 
 def of_branch(may_be_taken: bool) -> str | None:

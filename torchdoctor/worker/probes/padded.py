@@ -67,6 +67,9 @@ def _compare(bench: Bench, inputs: Inputs, found: Padding, only: set[str] | None
     is_left = any(mask.side == "left" for mask in found.masks)
     real = slice(pads, None) if is_left else slice(axis.steps - pads)
     long_inputs = found.laid_out(inputs, real)
+    counts = {label: t for label, t in labelled(long_inputs).items() if sequences.could_be_lengths(t, axis)}
+    # Whatever they are, the cut will clamp them.
+    long_inputs = with_values(long_inputs, {label: t.clamp(max=axis.steps - pads) for label, t in counts.items()})
     if not (long := bench.attempt(long_inputs)) or not long.head or not long.head.value.isfinite().any():
         return None
     # Padding on the left moves the positions, which a model may count from the start.

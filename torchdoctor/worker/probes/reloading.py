@@ -72,6 +72,7 @@ def _compare(bench: Bench, first: nn.Module, second: nn.Module, inputs: Any) -> 
     fresh = _shapes(second)
     if _load(bench, second, first):
         grown = [name for name, shape in _shapes(first).items() if fresh.get(name) != shape]
+        grown = [name for name in grown if name not in fresh or not bench.is_guessed]  # a guess may have the wrong axes
         for name in grown[:1]:
             owner, _, attribute = name.rpartition(".")
             set_at = layers.site_of_attribute(first.get_submodule(owner), attribute)

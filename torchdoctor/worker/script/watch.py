@@ -192,9 +192,13 @@ class Watch(Watcher):
                 Remark("it uses torch.distributed, and ran as one process: --nproc-per-node 2 checks the ranks too")
             )
         watchers, resume = self.loop.watchers, self.loop.look_away()
-        with compat.functions_on():
+        with (
+            compat.functions_on(),
+            channel.held_back() as sent,
+        ):  # what the device makes of our calls is not the script's
             self._at_the_end = [seen for watcher in watchers for seen in watcher.afterwards()]
         resume()
+        self._at_the_end += [seen for seen in sent if isinstance(seen, Gap) and seen.code == "internal-error"]
         self._publish(ending)
 
     def _end_for_a_hang(self) -> NoReturn:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.utils.data import TensorDataset
 
 from torchdoctor.records.common import Observation
 from torchdoctor.rules.shuffled_apart import ShuffledApart
@@ -65,7 +66,10 @@ class Shuffles(Watcher):
             self._orders[facts(outputs[0])] = order
 
     def batches_starting(self, feed: Feed) -> None:
-        self._compare(*[self._orders.get(facts(tensor)) for tensor in getattr(feed.source[0], "tensors", ())][:2])
+        if isinstance(dataset := feed.source[0], TensorDataset):
+            self._compare(
+                *[self._orders.get(facts(tensor)) for tensor in dataset.tensors[:2] if isinstance(tensor, torch.Tensor)]
+            )
 
     def forward_starting(self, forward: Forward) -> None:
         self._given = next((self._orders.get(facts(tensor)) for tensor in forward.tensors()), None)
