@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -22,10 +23,15 @@ from torchdoctor.worker.script.collectives import Collectives
 PATIENCE_SECONDS = 10
 
 
+def _seeds() -> tuple[int, int]:
+    return torch.initial_seed(), int(numpy.random.get_state()[1][1])
+
+
 class Ranks:
     def __init__(self) -> None:
         self.rank, self.count = 0, 1
         self.has_forked = False
+        self._unseeded = _seeds()
         self._all_done: Any = None
         self.collectives: Collectives | None = None
 
@@ -38,6 +44,12 @@ class Ranks:
             self.collectives = collectives
             machine.count, machine.initialised_in = max(count, machine.count), None
             torch.set_num_threads(1)  # as torchrun does; and a fork cannot use its parent's threads
+            # A new process would draw other numbers than its siblings, unless the script has seeded it.
+            for before, now, reseed in zip(
+                self._unseeded, _seeds(), (torch.default_generator.seed, numpy.random.seed), strict=True
+            ):
+                if now == before:
+                    reseed()
             work(rank)
 
         self.has_forked = True
