@@ -169,7 +169,7 @@ def of_size(evidence: Evidence, layer: Operation) -> str | None:
 
 
 def of_order(how: str) -> str | None:
-    return "the tokens may be a set" if how == "ids" else None
+    return "the tokens may be a set" if how in ("ids", "bag") else None
 
 
 def of_targets(is_noise: bool) -> str | None:

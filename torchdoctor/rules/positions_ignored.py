@@ -2,9 +2,9 @@
 
 ## Why it matters
 Attention sees a set. Unless positions are added, "dog bites man" and "man bites dog" give the same result, and an
-image is a bag of patches. Two tokens are swapped, or an image is rolled by a patch. It is a warning if a table is
-computed and does not do its work, or the tokens are patches. Ids with no table get a note, since they may be a set,
-and sets of features are not reported.
+image is a bag of patches. Two tokens are swapped, or an image is rolled by a patch. It is a warning if a table is there
+and does not do its work, or if patches are joined by a class token, as in a ViT. Other patches, and ids, get a note,
+since they may be a set. Sets of features are not reported.
 
 ## Example
     x = self.tokens(ids) + self.places(torch.zeros_like(ids))
@@ -27,6 +27,7 @@ _LABELS = {
     "constant": "what is added here is the same at every step",
     "dropped": "this never reaches the output",
     "patches": "no positions have been added to the patches",
+    "bag": "no positions have been added to the patches",
     "ids": "no positions have been added to the tokens",
 }
 
@@ -42,7 +43,7 @@ def positions_ignored(evidence: Evidence) -> Iterator[Fault]:
     if evidence.first(Mixing):  # the attention runs along another axis
         return
     for seen in evidence.of(PositionsIgnored):
-        change = "rolling the image by one patch" if seen.how == "patches" else "swapping two tokens"
+        change = "rolling the image by one patch" if seen.how in ("patches", "bag") else "swapping two tokens"
         yield Fault(
             "the order of the tokens makes no difference",
             at=seen.operation.at,

@@ -28,6 +28,7 @@ from torchdoctor.worker.analyses.recording import (
 )
 from torchdoctor.worker.analyses.sequences import Axis
 from torchdoctor.worker.probes import comparison
+from torchdoctor.worker.tracing import holdings
 
 _JOINING = {"add", "mul", "cat", "concat"}
 _ORDERED = RECURRENT | {"conv1d", "cumsum", "roll", "pad", "unfold", "flip"}
@@ -183,6 +184,11 @@ def _why_order_matters(
             and not is_masklike(node.value)
         ):
             return PositionsIgnored("dropped", node.describe())
+    read = {id(tensor) for node in base.nodes for tensor in node.ins}
+    held = (tensor for tensor in holdings.state_of(bench.model) if id(tensor) not in read)
+    has_class_token = any(node.name == "cat" and node.position < first.position for node, _ in tables)
+    if is_patches and (has_class_token or any(tokens in tensor.shape[:-1] for tensor in held)):
+        return PositionsIgnored("patches", first.describe())
     if is_patches or not signal.is_floating_point():
-        return PositionsIgnored("patches" if is_patches else "ids", first.describe())
+        return PositionsIgnored("bag" if is_patches else "ids", first.describe())
     return None
