@@ -180,8 +180,10 @@ def with_optional_masks(bench: Bench, axis: Axis) -> list[tuple[Inputs, Recordin
         return found
     for name in spare[: MAX_OPTIONAL if bench.is_small else 2]:
         for dtype in torch.bool, torch.float32:
-            inputs = with_argument(bench.inputs, name, torch.ones(axis.samples, axis.steps, dtype=dtype))
-            recording = bench.record(inputs)
+            mask = torch.ones(axis.samples, axis.steps, dtype=dtype)
+            inputs, trial = with_argument(bench.inputs, name, mask), mask.clone()
+            trial[-1, -1] = 0  # transformers drops a mask that hides nothing
+            recording = bench.record(with_argument(bench.inputs, name, trial))
             if not recording.error and _maskings(_readers(name, recording)):
                 found.append((inputs, recording))
             if not recording.error or not any(name in node.sources for node in recording.nodes):
