@@ -7,6 +7,9 @@ READY := $(VENV)/.ready
 # torchvision loads only beside the torch that it was built for, so the model libraries share an environment.
 LIBRARIES ?= .venv-libraries
 
+# Two workers share two cores, and a thread that spins as it waits takes one of them.
+export OMP_WAIT_POLICY ?= passive
+
 .PHONY: help demo test lengthy lint docs manual
 
 help:  ## List the targets

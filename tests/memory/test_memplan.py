@@ -53,6 +53,7 @@ def script(workers, *arguments, **changes):
     return planned(workers, job, **changes)
 
 
+@pytest.mark.lengthy
 def test_the_cpu_plan_is_what_the_real_allocator_reports():
     real = json.loads(subprocess.check_output([sys.executable, "-B", Path(__file__).with_name("real_peak.py"), FOLDER]))
     status, found = plans("models.py", "--device", "cpu")

@@ -1,18 +1,14 @@
-"""Each rule's scripts give exactly the findings that they mark. `test_names.py` has the variants, and `sound/`."""
+"""Each rule's mended script is silent. `test_names.py` runs the faulty ones, the variants and `sound/`."""
 
 import pytest
 from command import FIXTURES
 from expectations import expected_in, is_variant
 from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
-from torchdoctor import rules
-
 FILES = sorted(
     path for path in (FIXTURES / "run").rglob("*.py") if not is_variant(path) and path.parent.name != "sound"
 )
-# `test_names.py` runs every faulty script too, so the quick tests leave those of the silent faults to it.
-SILENT = ("leak", "state", "loss", "optimizer", "data", "distributed", "speed")
-FILES = [path for path in FILES if path.stem != "faulty" or rules.named(path.parent.name).family not in SILENT]
+FILES = [path for path in FILES if path.stem != "faulty"]
 pytestmark = pytest.mark.xdist_group("run-rules")
 
 
@@ -29,5 +25,4 @@ def test_script(path, reports):
     (target,) = reports[path].targets
     assert findings_in(reports[path]) == expected_in(path), reason_of(target)
     assert "could not" not in reason_of(target) + remarks_of(target)
-    if not path.stem.startswith("faulty"):
-        assert target.status == "checked", reason_of(target)
+    assert path.stem.startswith("faulty") or target.status == "checked", reason_of(target)
