@@ -6,7 +6,7 @@ import pytest
 from device_outcomes import run_script
 
 pytestmark = pytest.mark.xdist_group("op-sweep")
-AMOUNTS = ["2", pytest.param("all", marks=pytest.mark.slow)]
+AMOUNTS = [pytest.param("2", marks=pytest.mark.lengthy), pytest.param("all", marks=pytest.mark.slow)]
 # Without a GPU to ask, `op_db` assumes one that is too old for bfloat16 products, or for a float16 FFT.
 NEEDS_AMPERE = {"addbmm", "baddbmm", "bmm", "matmul", "__rmatmul__", "nn.functional.bilinear"}
 # It lists no integers for these, whose samples copy their input or leave it as it is.

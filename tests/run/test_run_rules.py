@@ -9,7 +9,7 @@ FILES = sorted(
     path for path in (FIXTURES / "run").rglob("*.py") if not is_variant(path) and path.parent.name != "sound"
 )
 FILES = [path for path in FILES if path.stem != "faulty"]
-pytestmark = pytest.mark.xdist_group("run-rules")
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("run-rules")]
 
 
 @pytest.fixture(scope="module")
