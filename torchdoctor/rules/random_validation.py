@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import rule
 
 
@@ -28,7 +29,7 @@ class RandomValidation(Observation):
     loader: Span | None
 
 
-@rule(Family.DATA)
+@rule(Family.DATA, rests_on=MadeUp.VALUES)
 def random_validation(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(RandomValidation):
         yield Fault(

@@ -19,6 +19,7 @@ from typing import Literal
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import rule
 
 
@@ -31,7 +32,7 @@ class Repeated(Observation):
     is_data: bool = False
 
 
-@rule(Family.DATA)
+@rule(Family.DATA, rests_on=MadeUp.VALUES)
 def repeated_randomness(evidence: Evidence) -> Iterator[Fault]:
     for seen in evidence.of(Repeated):
         cure = "draw from torch's, numpy's or Python's global generator, or seed your own from `get_worker_info().seed`"
