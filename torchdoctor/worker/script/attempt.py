@@ -34,7 +34,6 @@ class Attempt(Watcher):
     def __init__(self, job: Job) -> None:
         super().__init__(Loop(replace(job.options, steps=STEP_LIMIT)))
         self._job, self._pid = job, os.getpid()
-        self._is_rank = ranks.has_forked
         self._lines: set[tuple[str, int]] = set()
         self._forwards, self._forwards_at_step = 0, 0
         self._step_started, self._step_seconds = 0.0, 0.0
@@ -61,7 +60,7 @@ class Attempt(Watcher):
         self._end(Attempted(self._reach(), Reason("no-step"), changes=repairs.changes(StopIteration())))
 
     def _follow_rank(self, work: Callable[[], None]) -> None:
-        self._pid, self._is_rank = os.getpid(), True
+        self._pid = os.getpid()
         self.follow(work)
 
     def _trace(self, frame: FrameType, *_: Any) -> Any:
@@ -112,8 +111,7 @@ class Attempt(Watcher):
         seen, since, asleep_since = None, 0.0, 0.0
         while True:
             time.sleep(0.2)
-            is_waiting_for_ranks = ranks.has_forked and not self._is_rank
-            if (now := (len(self._lines), self.loop.step)) != seen or is_waiting_for_ranks:
+            if (now := (len(self._lines), self.loop.step)) != seen or ranks.has_forked:  # it waits for its ranks
                 seen, since, asleep_since = now, time.process_time(), time.monotonic()
             is_heavy = self._forwards > self._forwards_at_step or bool(tracer.running.modules)
             is_building = time.process_time() - since > PATIENCE_SECONDS and asking.is_building(

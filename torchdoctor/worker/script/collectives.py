@@ -1,6 +1,7 @@
 """Each rank notes the collective that it is entering, where the others can read it. Two that differ would hang."""
 
 import mmap
+import os
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -28,9 +29,11 @@ class Collectives:
 
     def watch(self, rank: int, end: Callable[[], Any]) -> None:
         self._rank, self._end, beneath = rank, end, tracer.kernel
+        pid = os.getpid()  # ranks that this one spawns in turn keep notes of their own
 
         def kernel(op: Op) -> Any:
-            if op.info.namespace == "c10d" and not op.info.name.startswith(_OF_PAIRS) and _is_of_all(op, self._ranks):
+            is_collective = op.info.namespace == "c10d" and not op.info.name.startswith(_OF_PAIRS)
+            if is_collective and os.getpid() == pid and _is_of_all(op, self._ranks):
                 name = op.info.name.strip("_")
                 sizes = sum(tensor.numel() for _, tensor in op.inputs) if op.info.name.startswith(_OF_ONE_SIZE) else 0
                 self.enter("backward" if compat.in_backward() else name, name, sizes, sites.span_of(sites.here()))

@@ -41,7 +41,7 @@ class Ranks:
 
         def begin(rank: int) -> None:
             self.rank, self.count, self._all_done = rank, count, all_done
-            self.collectives = collectives
+            self.collectives, self.has_forked = collectives, False
             machine.count, machine.initialised_in = max(count, machine.count), None
             torch.set_num_threads(1)  # as torchrun does; and a fork cannot use its parent's threads
             # A new process would draw other numbers than its siblings, unless the script has seeded it.

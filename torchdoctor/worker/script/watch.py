@@ -180,7 +180,7 @@ class Watch(Watcher):
     def _publish(self, ending: Literal["finished", "limit", "stopped"]) -> None:
         with compat.functions_off():
             seen: list[Observation] = [each for watcher in self.loop.watchers for each in watcher.conclusions()]
-            if self.loop.uses.all() or self.loop.backwards or ranks.count > 1 or not ranks.has_forked:
+            if self.loop.uses.all() or self.loop.backwards or not ranks.has_forked:
                 channel.send(Interim(ranks.rank, (*seen, *self._at_the_end, self._vitals.summary(ending))))
         self._published = time.monotonic()
 
