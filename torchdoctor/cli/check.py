@@ -1,11 +1,12 @@
 """`torchdoctor check`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from torchdoctor import config, diagnosis
-from torchdoctor.cli import options, terminal
+from torchdoctor.cli import fixing, options, terminal
 from torchdoctor.config import values
 from torchdoctor.records.job import DEVICES, Options
 from torchdoctor.supervisor import checking, interrupts
@@ -44,6 +45,8 @@ def check(
     no_baseline: options.NoBaseline = False,
     update_baseline: options.UpdateBaseline = False,
     max_growth: options.MaxGrowth = None,
+    fix: options.Fix = False,
+    diff: options.Diff = False,
     quiet: options.Quiet = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -53,6 +56,7 @@ def check(
     Examples:
       torchdoctor check model.py
       torchdoctor check model.py:Encoder --init "d_model=64" --input "f32[8,20,64]"
+      torchdoctor check model.py --fix
       torchdoctor check src --device cuda --gpu-memory 16GiB --format json
       torchdoctor check --max-growth 10% --format github --report html=report.html
     """
@@ -78,9 +82,20 @@ def check(
         rules=policy.wanted_rules(),
     )
     values.check_autocast(autocast, chosen.devices)
+    mode, asked = options.fixing(fix, diff), settings.expand(targets or ())
+
+    def gather_with(show: checking.Progress) -> fixing.Gather:
+        return lambda drafts, files: checking.gather(
+            [target for target in asked if files is None or target.file in files],
+            replace(chosen, rules=None, drafts=drafts),
+            show,
+        )
+
     with interrupts.deferred():
-        with destinations.progress(settings) as show:
-            evidence = checking.gather(settings.expand(targets or ()), chosen, show)
-        report = diagnosis.diagnose("check", evidence, policy)
-        destinations.deliver(report)
+        if mode:
+            report = fixing.carry_out(mode, "check", gather_with, policy, settings, destinations)
+        else:
+            with destinations.progress(settings) as show:
+                evidence = checking.gather(asked, chosen, show)
+            destinations.deliver(report := diagnosis.diagnose("check", evidence, policy))
     raise typer.Exit(report.exit_status)

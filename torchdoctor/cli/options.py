@@ -1,6 +1,6 @@
 """The options that commands share, and how their text is read."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -10,6 +10,7 @@ from torchdoctor.config import values
 from torchdoctor.config.values import MAX_STEPS, check_spelling, words
 from torchdoctor.diagnosis.policy import known_names
 from torchdoctor.planning import cards
+from torchdoctor.records.common import UsageError
 from torchdoctor.records.job import DEVICES
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import parse_size
@@ -91,6 +92,10 @@ UpdateBaseline = Annotated[bool, Option("--update-baseline", help="Accept what t
 MaxGrowth = Annotated[
     str | None, Option(metavar="PERCENT", help="Fail if the peak is this far above the baseline's: 10%.")
 ]
+Fix = Annotated[
+    bool, Option("--fix", help="Apply the mends that a second diagnosis verifies, and report what is left.")
+]
+Diff = Annotated[bool, Option("--diff", help="Print those mends as a patch, and write nothing.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only what is wrong.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Also print each stage, the modules, and what was hidden.")]
 
@@ -105,3 +110,9 @@ def budget(gpu: str | None, gpu_memory: str | None) -> int | None:
 
 def card(gpu: str | None, gpu_memory: str | None, device: str | None = None) -> Card | None:
     return cards.card_for(gpu, None if gpu_memory is None else parse_size(gpu_memory), device)
+
+
+def fixing(fix: bool, diff: bool) -> Literal["fix", "diff"] | None:
+    if fix and diff:
+        raise UsageError("give --fix or --diff, not both")
+    return "fix" if fix else "diff" if diff else None

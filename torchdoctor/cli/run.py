@@ -3,13 +3,15 @@
 import contextlib
 import os
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from torchdoctor import config, diagnosis
-from torchdoctor.cli import options, terminal
+from torchdoctor.cli import fixing, options, terminal
 from torchdoctor.planning import planner
+from torchdoctor.records.common import UsageError
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.job import Options, Script, Target
 from torchdoctor.source import scripts
@@ -52,6 +54,8 @@ def run(
     no_baseline: options.NoBaseline = False,
     update_baseline: options.UpdateBaseline = False,
     max_growth: options.MaxGrowth = None,
+    fix: options.Fix = False,
+    diff: options.Diff = False,
     quiet: options.Quiet = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -61,6 +65,7 @@ def run(
     Examples:
       torchdoctor run train.py
       torchdoctor run train.py --steps 20 --gpu-memory 16GiB -- --lr 3e-4
+      torchdoctor run train.py --diff
       torchdoctor run --nproc-per-node 2 -m project.train
     """
     destinations = terminal.Destinations(format, reports or (), quiet=quiet, verbose=verbose)
@@ -82,10 +87,22 @@ def run(
         rules=policy.wanted_rules(),
     )
     script = Script(arguments, named, allow_writes, allow_network, _ranks(ranks), stand_in=settings.accepts(stand_in))
+    if (mode := options.fixing(fix, diff)) and allow_writes:
+        raise UsageError(f"--{mode} runs the script several times, so it cannot go with --allow-writes")
+
+    def gather_with(show: running.Progress) -> fixing.Gather:
+        return lambda drafts, _: [
+            _gather(
+                target, script, replace(chosen, rules=None, drafts=drafts), contextlib.nullcontext(show), True, verbose
+            )
+        ]
+
     with interrupts.deferred():
-        evidence = _gather(target, script, chosen, destinations.progress(settings), quiet, verbose)
-        report = diagnosis.diagnose("run", [evidence], policy)
-        destinations.deliver(report)
+        if mode:
+            report = fixing.carry_out(mode, "run", gather_with, policy, settings, destinations)
+        else:
+            evidence = _gather(target, script, chosen, destinations.progress(settings), quiet, verbose)
+            destinations.deliver(report := diagnosis.diagnose("run", [evidence], policy))
     raise typer.Exit(report.exit_status)
 
 

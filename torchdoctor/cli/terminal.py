@@ -15,7 +15,7 @@ from torchdoctor.config import Settings
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Detail, Report
-from torchdoctor.reporters.console import console_for, text
+from torchdoctor.reporters.console import console_for, print_patch, text
 from torchdoctor.source.paths import is_source, shown
 
 
@@ -50,11 +50,16 @@ class Destinations:
                 with console.status("importing torch") as status:
                     yield lambda stage: status.update(text(stage))
 
-    def deliver(self, report: Report | PlanReport) -> None:
+    def deliver(self, report: Report | PlanReport, patch: bytes | None = None) -> None:
+        """A patch takes the place of the text report, which then goes to standard error."""
         if self._format != "text" and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
         with until_the_reader_leaves():
-            self._write(replace(report, detail=self._detail), sys.stdout)
+            if patch is not None and self._format == "text":
+                self._write(replace(report, detail="verbose" if self._detail == "verbose" else "quiet"), sys.stderr)
+                print_patch(patch, sys.stdout)
+            else:
+                self._write(replace(report, detail=self._detail), sys.stdout)
         for write, path in self._files:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)

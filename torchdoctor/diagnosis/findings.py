@@ -43,6 +43,7 @@ def of(evidence: Evidence, only: str | None = None) -> Iterator[Finding]:
                 related=_elsewhere(fault, at),
                 excerpt=reading.excerpt(at),
                 grid=fault.grid,
+                mends=() if severity is Severity.NOTE else tuple(dict.fromkeys(fault.mends)),
             )
 
 

@@ -1,9 +1,11 @@
 """What a rule says."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.proofs import Grid
 
 
@@ -57,3 +59,4 @@ class Fault:
     for_any_input: bool = False  # so a guessed input does not weaken it
     meant: str | None = None  # why it may be deliberate, from `rules/_intent.py`; that makes it a note
     grid: Grid | None = None
+    mends: Iterable[Mend] = ()  # the likeliest first. A generator costs nothing until the fault is reported

@@ -40,6 +40,7 @@ class Options:
     jobs: int | None = None  # workers at once
     rules: frozenset[str] | None = None  # those that are wanted; None for all
     steps_chosen: bool = False
+    drafts: tuple[tuple[str, bytes], ...] | None = None  # while fixes are tried: files, and what to read for each
 
     def of(self, model: "Target") -> "Options":
         """With that model's preset, where no flag overrides it."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from torchdoctor.records.batch import NoSpread, Spread
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Family, Related, Severity
+from torchdoctor.records.fixes import Fix, Mend
 from torchdoctor.records.loop import RunSummary
 from torchdoctor.records.memory import Iterations, Parameters, Repeats
 from torchdoctor.records.progress import Given, Remark
@@ -40,6 +41,8 @@ class Finding:
     excerpt: Excerpt | None
     fingerprint: str = ""  # the same in every run, wherever its line moves to
     grid: Grid | None = None
+    mends: tuple[Mend, ...] = ()  # not yet tried
+    fix: Fix | None = None
 
 
 @dataclass(frozen=True)
@@ -101,3 +104,5 @@ class Report:
     hidden: Hidden = Hidden()
     fail_on: Severity = Severity.WARNING
     detail: Detail = "normal"
+    fixing: Literal["diff", "fix"] | None = None
+    fixed: tuple[Finding, ...] = ()  # those that `--fix` has mended

@@ -58,3 +58,17 @@ def print_hanging(console: Console, lead: Text, body: Text) -> None:
     for number, row in enumerate(rows):
         row.rstrip()
         console.print(Text(" " * lead.cell_len) if number else lead, row, sep="")
+
+
+def changed_row(row: str) -> Text:
+    """One of a patch."""
+    return text((row.expandtabs(4), {"+": "green", "-": "red", "@": "cyan"}.get(row[:1], "")))
+
+
+def print_patch(patch: bytes, stream: TextIO) -> None:
+    """Byte for byte, unless a person reads it."""
+    if stream.isatty():
+        for row in patch.decode(errors="replace").replace("\r\n", "\n").split("\n")[:-1]:
+            console_for(stream).print(changed_row(row))
+    else:
+        stream.buffer.write(patch)

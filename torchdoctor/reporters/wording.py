@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.fault import Severity
+from torchdoctor.records.fixes import Fix
 from torchdoctor.records.proofs import QUALITIES, Grid
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import count_of
@@ -124,3 +125,24 @@ def proved(target: TargetReport) -> list[str]:
 
 def grid_title(grid: Grid) -> str:
     return f"which steps of `{grid.source}` (across) change which steps of the output (down)"
+
+
+def fix_notes(fix: Fix) -> list[tuple[str, str]]:
+    """Each with its heading."""
+    if not fix.verified:
+        return [("no fix", f"tried to {fix.message}")]
+    return [("fix", f"{fix.message} ({fix.proof})"), *[("caution", fix.caution)] * bool(fix.caution)]
+
+
+def mending(report: Report) -> str | None:
+    """What `--fix` has done, or could do."""
+    if report.fixing == "fix":
+        files = dict.fromkeys(shown(edit.at.file) for f in report.fixed if f.fix for edit in f.fix.edits)
+        return (
+            f"fixed {count_of(len(report.fixed), 'finding')} in {', '.join(files)}" if files else "nothing was changed"
+        )
+    if report.fixing:
+        verified = sum(bool(finding.fix and finding.fix.verified) for finding in report.findings)
+        return f"--fix would apply {count_of(verified, 'verified mend')}" if verified else "no mend was verified"
+    count = sum(bool(finding.mends) for finding in report.findings)
+    return f"--fix has a mend to try for {count_of(count, 'finding')}; --diff shows it first" if count else None

@@ -2,6 +2,7 @@
 
 from torchdoctor.records.fault import Fault, Related, Severity
 from torchdoctor.records.numerics import NonFinite
+from torchdoctor.rules import _stable
 from torchdoctor.source import places
 
 _REMEDIES = {
@@ -37,6 +38,7 @@ def fault(seen: NonFinite, severity: Severity) -> Fault:
         related=(*mask, Related(seen.optimizer, "the learning rate is set here")),
         help=remedy,
         severity=severity,
+        mends=() if seen.losses else _stable.mends(seen),
     )
 
 

@@ -19,7 +19,7 @@ from torchdoctor.records.batch import Mixing
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.stand_ins import MadeUp
-from torchdoctor.rules import _intent, rule
+from torchdoctor.rules import _intent, _mends, rule
 
 
 @rule(Family.BATCH, rests_on=MadeUp.AXES)
@@ -42,4 +42,5 @@ def batch_mixing(evidence: Evidence) -> Iterator[Fault]:
             if first and first.name in _intent.RESHAPES
             else "check which axis this works along: it should leave the batch axis alone",
             meant=_intent.of_mixing(mixing, evidence),
+            mends=_mends.along(first, (-1, 1)),
         )

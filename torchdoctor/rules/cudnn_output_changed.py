@@ -17,7 +17,7 @@ from torchdoctor.records.device import CudnnOutputChanged
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import InplaceBreak
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _mends, _wording, rule
 
 
 @rule(Family.DEVICE)
@@ -34,4 +34,5 @@ def cudnn_output_changed(evidence: Evidence) -> Iterator[Fault]:
             help="drop `inplace=True` and keep the result; for a PackedSequence, "
             "`packed = packed._replace(data=dropout(packed.data))`",
             for_any_input=True,
+            mends=_mends.out_of_place(seen.change),
         )

@@ -11,14 +11,23 @@ works on a laptop, and the first step on a GPU fails with "Expected all tensors 
     positions = torch.arange(x.size(1), device=x.device)
 """
 
+import ast
 from collections.abc import Iterator
 
 from torchdoctor.records.device import Mismatch
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.records.loop import DroppedMove
 from torchdoctor.rules import _unregistered, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import Code, calls_at, code_at
+from torchdoctor.source.editing import mend
+
+MAX_ARGUMENTS = 3
+_FACTORIES = {"zeros", "ones", "empty", "full", "eye", "arange", "linspace", "logspace", "tensor", "as_tensor"}
+_FACTORIES |= {"rand", "randn", "randint", "randperm", "hann_window", "hamming_window", "tril_indices", "triu_indices"}
 
 
 @rule(Family.DEVICE)
@@ -56,9 +65,55 @@ def device_mismatch(evidence: Evidence) -> Iterator[Fault]:
             ),
             help=remedy,
             for_any_input=source is not None and source.layer is not None,
+            mends=() if holder else _moved_batch(mismatch) if mismatch.handed_over else _made_there(mismatch),
         )
 
 
 def _is_rebuilt(evidence: Evidence, mismatch: Mismatch) -> bool:
     assert mismatch.holder
     return any(built.layer.built == mismatch.holder.at for built in evidence.of(BuiltInForward))
+
+
+def _made_there(mismatch: Mismatch) -> Iterator[Mend]:
+    for made in calls_at(mismatch.source.at if mismatch.source else None):
+        if made.callee[:1].isupper() and not made.callee.endswith("Tensor"):
+            return  # a layer, or an optimizer
+        for device in _devices(made):
+            if made.callee in _FACTORIES and not made.receiver:
+                edits = editing.with_argument(made, "device", device)
+            elif made.callee in ("cpu", "cuda") and made.receiver:
+                edits = editing.replaced(made, f"{made.receiver.as_operand}.to({device})")
+            else:
+                edits = editing.followed_by(made, f".to({device})")
+            # Each device has a generator of its own.
+            yield from mend(
+                f"put it on `{device}`", edits, keeps=Keeps.NOTHING if "rand" in made.callee else Keeps.LOSSES
+            )
+
+
+def _devices(made: Code) -> list[str]:
+    """In a model, that of an argument, so that it follows the model to any device. In a script, the script's own."""
+    parameters = [each.arg for each in getattr(getattr(made.scope.node, "args", None), "args", ())]
+    arguments = [name for name in parameters if name != made.this]
+    arguments.sort(key=lambda name: not made.reads(name))
+    return [f"{name}.device" for name in arguments[:MAX_ARGUMENTS]] + ([] if made.this else _named_devices(made))
+
+
+def _named_devices(code: Code) -> list[str]:
+    given = (call.operands[1] for call in code.module.calls("to") if len(call.operands) == 2)
+    visible = [each.text for each in given if each.scope in (code.scope, code.module) or (code.this and each.this)]
+    always_cuda = code.module.calls("cuda") and not code.module.calls("is_available", "device_count")
+    return list(dict.fromkeys(visible))[:MAX_ARGUMENTS] or [editing.quoted(code, "cuda")] * bool(always_cuda)
+
+
+def _moved_batch(mismatch: Mismatch) -> Iterator[Mend]:
+    for code in code_at(mismatch.handed_over):
+        names = [
+            each
+            for each in code.within(ast.Name)
+            if each.parent == code and each.node is not getattr(code.node, "func", None)
+        ]
+        for device in _named_devices(code):
+            for name in reversed(names):  # a loss takes its targets last
+                edits = editing.before(code.statement, f"{name.text} = {name.text}.to({device})")
+                yield from mend(f"move `{name.text}` to the device", edits, keeps=Keeps.LOSSES)

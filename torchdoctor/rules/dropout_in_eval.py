@@ -14,10 +14,15 @@ note when the call passes `training=True` itself, or the script draws several pr
 
 from collections.abc import Iterator
 
+from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.mode import DropoutInEval
 from torchdoctor.rules import _intent, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend, ref
 
 
 @rule(Family.MODE)
@@ -36,4 +41,20 @@ def dropout_in_eval(evidence: Evidence) -> Iterator[Fault]:
             help=remedy,
             severity=Severity.WARNING,
             meant=_intent.of_dropout(dropout, evidence),
+            mends=_only_in_training(dropout.operation.at),
         )
+
+
+def _only_in_training(at: Span | None) -> Iterator[Mend]:
+    for call in (call for call in calls_at(at) if call.this):
+        mode, layer = f"{call.this}.training", call.of(call.node.func)
+        if "attention" in call.callee and (rate := call.argument(4, "dropout_p")):
+            edits = editing.wrapped(rate, "", f" if {mode} else 0.0")
+        elif layer.callee.startswith("Dropout") and len(call.node.args) == 1:  # built on the spot
+            rate = layer.argument(0, "p")
+            function = ref(f"torch.nn.functional.{layer.callee.lower()}")
+            arguments = call.of(call.node.args[0]).text, *([rate.text] if rate else []), f"training={mode}"
+            edits = editing.replaced(call, f"{function}({', '.join(arguments)})")
+        else:
+            edits = editing.with_argument(call, "training", mode, 2) if "dropout" in call.callee else None
+        yield from mend("drop values only in training", edits, keeps=Keeps.OUTPUTS)

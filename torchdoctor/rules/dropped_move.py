@@ -11,14 +11,19 @@ devices are the CPU, so nothing shows. It is a note if the tensor never meets on
     images = images.to(device)
 """
 
+import ast
 from collections.abc import Iterator
 
+from torchdoctor.records.common import Span
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.device import Mismatch, Refusal
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.loop import DroppedMove
-from torchdoctor.rules import _unregistered, rule
+from torchdoctor.rules import _mends, _unregistered, rule
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 
 @rule(Family.DEVICE)
@@ -42,4 +47,10 @@ def dropped_move(evidence: Evidence) -> Iterator[Fault]:
             ),
             help="assign it: `x = x.to(device)`",
             severity=Severity.ERROR if harmful else Severity.NOTE,
+            mends=_assigned(list(moves)),
         )
+
+
+def _assigned(places: list[Span | None]) -> Iterator[Mend]:
+    edits = (_mends.assigning(call) for at in places for call in calls_at(at) if isinstance(call.parent.node, ast.Expr))
+    return mend("assign the result", *edits, keeps=Keeps.LOSSES)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
-from torchdoctor.rules import rule
+from torchdoctor.rules import _mends, rule
 from torchdoctor.rules.future_leak import FutureLeak
 
 
@@ -36,5 +36,6 @@ def dropped_result(evidence: Evidence) -> Iterator[Fault]:
                 at=dropped.operation.at,
                 label="this returns a new tensor, and changes nothing",
                 help="assign the result",
+                mends=_mends.assigned(dropped.operation.at),
                 severity=Severity.WARNING,
             )

@@ -13,14 +13,20 @@ that met. With guessed inputs it is reported only if no input could avoid it.
     x = self.blocks(x)
 """
 
+import ast
 from collections.abc import Iterator
 
 from torchdoctor.records.batch import Mixing
+from torchdoctor.records.common import Span
 from torchdoctor.records.crash import Raised
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
-from torchdoctor.rules import _intent, rule
+from torchdoctor.records.fixes import Mend
+from torchdoctor.rules import _intent, _mends, rule
 from torchdoctor.rules.oversized_tensor import oversized
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at, code_at
+from torchdoctor.source.editing import mend
 
 
 @rule(Family.CRASH)
@@ -49,4 +55,42 @@ def exception(evidence: Evidence) -> Iterator[Fault]:
                 *(Related(frame, "called from here") for frame in raised.frames[1:]),
             ),
             help=raised.remedy or "mend this line, then check again: the other probes need it to run",
+            mends=_by_its_words(raised, struck),
         )
+
+
+def _by_its_words(raised: Raised, struck: Span | None) -> Iterator[Mend]:
+    said = f"{raised.detail} {raised.text}"
+    if "without overflow" in said:
+        yield from _mends.lowest_mask_value(struck)
+    elif "float64 and float32 meet" in said or "float32 and float64 meet" in said:
+        yield from _mends.in_float32(raised.cause)
+    elif "modified inplace" in said or "used in an in-place operation" in said:
+        yield from _mends.out_of_place(raised.operation)
+    elif "PackedSequence is a tuple" in said:
+        yield from _on_packed_data(struck)
+    for call in calls_at(raised.cause or struck):
+        if "ModuleList, which cannot be called" in said and len(call.operands) == 1:
+            edits = editing.renamed(call, "Sequential"), editing.wrapped(call.operands[0], "*", "")
+            yield from mend("use `nn.Sequential`", *edits)
+        elif "view size is not compatible" in said and call.callee == "view":
+            yield from mend("use `reshape`", editing.renamed(call, "reshape"))
+        elif "requires grad" in said and call.callee == "numpy":
+            yield from mend("detach it first", editing.renamed(call, "detach().numpy"))
+
+
+def _on_packed_data(struck: Span | None) -> Iterator[Mend]:
+    for code in code_at(struck):
+        if (
+            isinstance(code.node, ast.Attribute)
+            and code.node.attr == "data"
+            and (pair := code.assigned)
+            and pair[0] == code
+        ):
+            packed = code.of(code.node.value).text
+            edits = [editing.replaced(code, packed), editing.wrapped(pair[1], f"{packed}._replace(data=")]
+        elif code.callee and code.node.args and (given := code.of(code.node.args[0])).path:
+            edits = [editing.followed_by(given, ".data"), editing.wrapped(code, f"{given.path}._replace(data=")]
+        else:
+            continue
+        yield from mend("apply it to the packed data, and make a new sequence of that", *edits)

@@ -23,7 +23,7 @@ from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
 from torchdoctor.records.proofs import Grid
 from torchdoctor.records.stand_ins import MadeUp
-from torchdoctor.rules import _intent, rule
+from torchdoctor.rules import _intent, _mends, rule
 
 _EVIDENCE = {
     "targets": "the targets of this loss are the next inputs",
@@ -92,4 +92,5 @@ def future_leak(evidence: Evidence) -> Iterator[Fault]:
             severity=Severity.ERROR if leak.evidence in ("targets", "mask") and not leak.argument else Severity.WARNING,
             meant=_intent.of_future(leak.evidence, leak.how, leak.has_encoder),
             grid=leak.grid,
+            mends=_mends.assigned(leak.first.at) if leak.how == "dropped" else (),
         )

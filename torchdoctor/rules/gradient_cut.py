@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.gradient import GraphCut
-from torchdoctor.rules import _intent, _wording, rule
+from torchdoctor.rules import _intent, _mends, _wording, rule
 
 _OR_FREEZE = "; if they should not learn, say so with `requires_grad_(False)`"
 _CUTS = {
@@ -50,5 +50,6 @@ def gradient_cut(evidence: Evidence) -> Iterator[Fault]:
             related=(Related(cut.starved[0].built, f"`{cut.starved[0].name}` is made here"),),
             help=remedy,
             meant=_intent.of_cut(cut, evidence),
+            mends=_mends.uncut(cut.operation.at),
             for_any_input=cut.kind not in ("detach", "no_grad", "discrete"),
         )

@@ -12,13 +12,18 @@ silences that, and makes every step slower and larger than the last.
     self.state = state.detach()
 """
 
+import ast
 from collections.abc import Iterator
 
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.rules import rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import LOOPS, code_at
+from torchdoctor.source.editing import mend
 
 
 @rule(Family.GRADIENT)
@@ -45,5 +50,24 @@ def graph_carried_over(evidence: Evidence) -> Iterator[Fault]:
                     Related(carried.freed, "this backward frees its graph"),
                 ),
                 help="compute it in forward" if carried.from_init else "keep its `.detach()` instead",
+                mends=() if carried.from_init else _detached(carried),
                 for_any_input=True,
             )
+
+
+def _detached(carried: CarriedGraph) -> Iterator[Mend]:
+    """Only once this step has no more use for the state, or its gradient would be cut too."""
+    for code in code_at(carried.stored):
+        if not (pair := code.assigned):
+            continue
+        stores = (each for each in pair[0].within(ast.Name, ast.Attribute) if isinstance(each.node.ctx, ast.Store))
+        names = [each.text for each in stores if each.holds(code) or pair[1].reads(each.path)]
+        backwards = [call.statement for call in code.scope.calls("backward") if call.span > code.span]
+        last = backwards[0] if backwards else [code.statement, *code.around(*LOOPS)][-1]
+        if not names or (
+            not backwards and any(read.span.line > last.span.end_line for read in code.scope.reads(names[0]))
+        ):
+            continue
+        apart = ", ".join(names), ", ".join(f"{name}.detach()" for name in names)
+        for targets, values in apart, (names[0], f"tuple(part.detach() for part in {names[0]})"):
+            yield from mend("detach the state", editing.after(last, f"{targets} = {values}"), keeps=Keeps.OUTPUTS)

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.precision import HalfRefused
-from torchdoctor.rules import _half_precision, rule
+from torchdoctor.rules import _half_precision, _mends, rule
 
 
 @rule(Family.NUMERICS)
@@ -33,6 +33,7 @@ def _describe(seen: HalfRefused) -> Fault:
         label=seen.detail,
         help=seen.remedy or _remedy(seen.detail),
         for_any_input=True,
+        mends=_mends.lowest_mask_value(operation.at) if "without overflow" in seen.detail else (),
     )
 
 

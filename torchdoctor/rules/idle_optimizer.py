@@ -16,15 +16,20 @@ copy. A schedule that warms up from zero is not reported.
     optimizer.step()
 """
 
+import itertools
 from collections.abc import Iterator
 
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.gradient import BuiltInForward
 from torchdoctor.records.loop import IdleOptimizer
 from torchdoctor.records.units import count_of
-from torchdoctor.rules import rule
+from torchdoctor.rules import _mends, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 _REASONS = {
     "never-stepped": ("these gradients are never applied", "call the optimizer's `step()` after backward"),
@@ -59,5 +64,13 @@ def idle_optimizer(evidence: Evidence) -> Iterator[Fault]:
             label=label,
             related=(Related(seen.stepped, "it steps here"), Related(seen.built, "it is built here")),
             help=remedy,
+            mends=_cleared_later(seen) if seen.reason == "cleared" else (),
             severity=Severity.WARNING if seen.reason in ("never-stepped", "rounded") else Severity.ERROR,
         )
+
+
+def _cleared_later(seen: IdleOptimizer) -> Iterator[Mend]:
+    for clearing, step in itertools.product(calls_at(seen.cause), calls_at(seen.stepped)):
+        if clearing.scope == step.scope:
+            moved = editing.after(_mends.end_of_step(step), editing.with_comment(clearing.statement))
+            yield from mend("clear the gradients after the step", editing.removed(clearing.statement), moved)

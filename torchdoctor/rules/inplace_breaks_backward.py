@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import InplaceBreak
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _mends, _wording, rule
 
 
 @rule(Family.GRADIENT)
@@ -34,4 +34,5 @@ def inplace_breaks_backward(evidence: Evidence) -> Iterator[Fault]:
             related=_wording.at(broken.needed_by, "{} saves it here"),
             help="make a new tensor instead: `y = y + x`, no `inplace=True`, or `.clone()` before the change",
             for_any_input=True,
+            mends=_mends.out_of_place(broken.change),
         )

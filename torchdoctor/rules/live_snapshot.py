@@ -11,13 +11,18 @@ changing with every step, so what is restored or saved at the end is the last ep
     best = copy.deepcopy(model.state_dict())
 """
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fixes import Mend
 from torchdoctor.rules import rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import code_at
+from torchdoctor.source.editing import mend, ref
 
 
 @dataclass(frozen=True)
@@ -37,4 +42,13 @@ def live_snapshot(evidence: Evidence) -> Iterator[Fault]:
             related=(Related(seen.used, "by here they are the latest"),),
             help="keep `copy.deepcopy` of it",
             severity=Severity.ERROR if seen.used else Severity.WARNING,
+            mends=_copied(seen.at),
         )
+
+
+def _copied(at: Span | None) -> Iterator[Mend]:
+    for code in code_at(at):
+        kept = code if code.callee == "state_dict" or not code.assigned else code.assigned[1]
+        whole = kept.parent.parent if kept.parent.parent.callee == "copy" else kept  # a shallow one
+        if isinstance(kept.node, ast.expr):
+            yield from mend("keep a copy", editing.replaced(whole, f"{ref('copy.deepcopy')}({kept.text})"))

@@ -12,15 +12,20 @@ other code empties, is only a note.
     self.last_attention = attention.detach()
 """
 
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.memory import Growth
 from torchdoctor.records.units import count_of, format_size
 from torchdoctor.rules import rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import code_at
+from torchdoctor.source.editing import mend
 
 _HELP = {
     "collection": "keep only the last one, or store `.detach().cpu()` in a `deque(maxlen=...)`",
@@ -54,4 +59,19 @@ def memory_leak(evidence: Evidence) -> Iterator[Fault]:
             related=(Related(first.emptied, "it is emptied here, if that gets called"),),
             help=_FOR_GRAPHS if first.kind == "collection" and first.steps else _HELP[first.kind],
             severity=Severity.WARNING if first.nodes_per_step and not first.emptied else Severity.NOTE,
+            mends=_detached(first.at),
         )
+
+
+def _detached(at: Span | None) -> Iterator[Mend]:
+    """`detach` comes first, since code that has not run may need a tensor."""
+    for code in code_at(at):
+        statement = code.statement.node
+        if code.callee in ("append", "add", "extend") and len(code.operands) == 2:
+            kept = code.operands[1]
+        elif isinstance(statement, ast.AugAssign | ast.Assign):
+            kept = code.of(statement.value)
+        else:
+            continue
+        for method in ("detach",) if isinstance(statement, ast.Assign) else ("detach", "item"):
+            yield from mend(f"keep its `.{method}()`", editing.followed_by(kept, f".{method}()"), keeps=Keeps.LOSSES)

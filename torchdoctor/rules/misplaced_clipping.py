@@ -15,13 +15,19 @@ batches of an accumulation, it shrinks the earlier ones again and again.
     clip_grad_norm_(model.parameters(), 1.0)
 """
 
+import ast
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
-from torchdoctor.rules import rule
+from torchdoctor.records.fixes import Mend
+from torchdoctor.rules import _mends, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 _BETWEEN = "clip between `backward` and `step`"
 _WORDS = {
@@ -55,5 +61,21 @@ def misplaced_clipping(evidence: Evidence) -> Iterator[Fault]:
             else (),
             related=(Related(seen.stepped, "the step is here"),),
             help=cure,
+            mends=_between(seen),
             severity=Severity.WARNING if seen.how == "early" else Severity.ERROR,
         )
+
+
+def _between(seen: MisplacedClipping) -> Iterator[Mend]:
+    for clip, step in itertools.product(calls_at(seen.at), calls_at(seen.stepped)):
+        if clip.scope != step.scope or not (optimizer := _mends.optimizer_of(step)) or not step.receiver:
+            continue
+        unscalings = [call.statement for call in clip.scope.calls("unscale_")]
+        unscale = f"{step.receiver.text}.unscale_({optimizer.text})"
+        if seen.how == "scaled":
+            edits = [editing.before(clip.statement, unscale), *map(editing.removed, unscalings)]
+            yield from mend("unscale the gradients first", *edits)
+        elif seen.how != "empty" and all(test.holds(step) for test in clip.around(ast.If)):
+            first = [editing.before(step.statement, unscale)] * (optimizer != step.receiver and not unscalings)
+            moved = editing.before(step.statement, editing.with_comment(clip.statement))
+            yield from mend("clip just before the step", editing.removed(clip.statement), *first, moved)

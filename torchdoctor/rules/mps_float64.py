@@ -16,7 +16,7 @@ from torchdoctor.records.device import Refusal
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.stand_ins import MadeUp
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _mends, _wording, rule
 
 
 @rule(Family.DEVICE, rests_on=MadeUp.AXES)
@@ -30,4 +30,5 @@ def mps_float64(evidence: Evidence) -> Iterator[Fault]:
                 related=_wording.at(refusal.operation, "{} puts it on mps"),
                 help=refusal.remedy,
                 for_any_input=True,
+                mends=_mends.in_float32(refusal.cause or refusal.operation.at),
             )

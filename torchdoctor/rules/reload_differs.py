@@ -18,9 +18,13 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.gradient import CarriedGraph
 from torchdoctor.records.state import Trace
-from torchdoctor.rules import rule
+from torchdoctor.rules import _mends, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 _CURES = {
     "buffer": "register it without `persistent=False`",
@@ -54,5 +58,14 @@ def reload_differs(evidence: Evidence) -> Iterator[Fault]:
             label="a new model does not have this" if is_refused else "this is not in `state_dict`",
             notes=() if is_refused else (moved,),
             help=_CURES[seen.kind],
+            mends=_saved(seen),
             severity=Severity.WARNING,
         )
+
+
+def _saved(seen: ReloadDiffers) -> Iterator[Mend]:
+    if seen.kind == "tensor":
+        yield from _mends.as_buffer(seen.set_at)
+    for call in calls_at(seen.set_at) if seen.kind == "buffer" else ():
+        edits = editing.without_keyword(call, "persistent")
+        yield from mend("save the buffer", edits, keeps=Keeps.OUTPUTS, caution=_mends.NEW_KEYS)

@@ -19,9 +19,13 @@ from torchdoctor.records.batch import Mixing
 from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import rule
 from torchdoctor.rules.future_leak import FutureLeak
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 
 @dataclass(frozen=True)
@@ -49,4 +53,14 @@ def scrambled_axes(evidence: Evidence) -> Iterator[Fault]:
                 ),
                 help="move axes with `transpose` or `permute`, and reshape only to split or merge neighbours",
                 severity=Severity.WARNING,
+                mends=_permuted(seen),
             )
+
+
+def _permuted(seen: Scrambled) -> Iterator[Mend]:
+    """Where the sizes, after the batch's, tell which axis goes where."""
+    before, after = seen.before[1:], seen.after[1:]
+    if seen.before[0] == seen.after[0] and sorted(before) == sorted(after) and len(set(before)) == len(before):
+        order = ", ".join(str(axis) for axis in (0, *(before.index(size) + 1 for size in after)))
+        for call in (call for call in calls_at(seen.reshape.at) if call.operands):
+            yield from mend("move the axes", editing.replaced(call, f"{call.operands[0].as_operand}.permute({order})"))

@@ -15,10 +15,15 @@ nothing in the file says which axis is the batch, this is a note.
 from collections.abc import Iterator
 
 from torchdoctor.records.batch import Mixing
+from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.rules import _intent, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 
 @rule(Family.BATCH, rests_on=MadeUp.AXES)
@@ -44,4 +49,10 @@ def sequence_first(evidence: Evidence) -> Iterator[Fault]:
             related=(Related(mixing.first.at, "it runs across axis 0 here, so each sample sees the others"),),
             help="for batch-first data, pass `batch_first=True`",
             meant=meant,
+            mends=_batch_first(layer.built),
         )
+
+
+def _batch_first(built: Span | None) -> Iterator[Mend]:
+    for call in calls_at(built):
+        yield from mend("pass `batch_first=True`", editing.with_argument(call, "batch_first", "True"))

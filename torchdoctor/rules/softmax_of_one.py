@@ -18,7 +18,7 @@ from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
 from torchdoctor.records.stand_ins import MadeUp
-from torchdoctor.rules import _intent, rule
+from torchdoctor.rules import _intent, _mends, rule
 
 
 @dataclass(frozen=True)
@@ -40,4 +40,5 @@ def softmax_of_one(evidence: Evidence) -> Iterator[Fault]:
             if len(seen.shape) > 2
             else "for one score, use a sigmoid",
             meant=_intent.of_size(evidence, seen.layer),
+            mends=_mends.along(seen.softmax, tuple(axis for axis, size in enumerate(seen.shape) if axis and size > 1)),
         )

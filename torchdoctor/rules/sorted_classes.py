@@ -17,9 +17,13 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.records.units import count_of
 from torchdoctor.rules import rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 
 @dataclass(frozen=True)
@@ -42,4 +46,10 @@ def sorted_classes(evidence: Evidence) -> Iterator[Fault]:
             if seen.has_loader
             else "take the samples in the order of a `torch.randperm`, anew for each epoch",
             severity=Severity.WARNING,
+            mends=_shuffled(seen.at) if seen.has_loader else (),
         )
+
+
+def _shuffled(at: Span | None) -> Iterator[Mend]:
+    for call in calls_at(at):
+        yield from mend("shuffle the loader", editing.with_argument(call, "shuffle", "True", 2))

@@ -20,10 +20,15 @@ training mode are not reported. It is a note when `.eval()` is called for traini
 
 from collections.abc import Iterator
 
+from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.loop import WrongMode
 from torchdoctor.rules import _intent, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import LOOPS, calls_at
+from torchdoctor.source.editing import mend
 
 
 @rule(Family.MODE)
@@ -41,4 +46,14 @@ def training_in_eval_mode(evidence: Evidence) -> Iterator[Fault]:
                 help="call `.train()` at the start of every epoch",
                 severity=Severity.WARNING,
                 meant=_intent.of_mode(seen),
+                mends=_in_training_mode(seen.at),
             )
+
+
+def _in_training_mode(at: Span | None) -> Iterator[Mend]:
+    """Before the loop of batches; or before each batch, if the evaluation is in that loop too."""
+    for call in calls_at(at):
+        loops = [loop for loop in call.around(*LOOPS) if loop.calls("backward") and not loop.calls("eval")]
+        if model := call.of(call.node.func).path:
+            for place in *loops[-1:], call.statement:
+                yield from mend("train in training mode", editing.before(place, f"{model}.train()"))

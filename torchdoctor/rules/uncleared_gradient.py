@@ -16,10 +16,15 @@ Accumulation, where several backward passes go into one step and are then cleare
 
 from collections.abc import Iterator
 
+from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.loop import Uncleared
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _mends, _wording, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 
 @rule(Family.GRADIENT)
@@ -35,4 +40,13 @@ def uncleared_gradient(evidence: Evidence) -> Iterator[Fault]:
             help="set each `.grad` to None after the update"
             if seen.by_hand
             else "call the optimizer's `zero_grad()` once for every `step()`",
+            mends=_cleared(seen.stepped),
         )
+
+
+def _cleared(stepped: Span | None) -> Iterator[Mend]:
+    """After the step, which suits a loop that accumulates too."""
+    for step in calls_at(stepped):
+        if optimizer := _mends.optimizer_of(step):
+            edits = editing.after(_mends.end_of_step(step), f"{optimizer.text}.zero_grad()")
+            yield from mend("clear the gradients after each step", edits, keeps=Keeps.OUTPUTS)

@@ -13,11 +13,16 @@ loads a checkpoint that may fill it, and does not train.
 
 from collections.abc import Iterator
 
+from torchdoctor.records.common import Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related
+from torchdoctor.records.fixes import Mend
 from torchdoctor.records.numerics import Uninitialised
 from torchdoctor.records.units import listing
 from torchdoctor.rules import _intent, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import code_at
+from torchdoctor.source.editing import mend, ref
 
 
 @rule(Family.NUMERICS)
@@ -35,4 +40,17 @@ def uninitialised_parameter(evidence: Evidence) -> Iterator[Fault]:
         help="fill it in `__init__`, with `nn.init.xavier_uniform_` or `nn.init.zeros_`",
         meant=_intent.of_uninitialised(first),
         for_any_input=True,
+        mends=_filled([seen.weight.built for seen in (first, *others)]),
     )
+
+
+def _filled(places: list[Span | None]) -> Iterator[Mend]:
+    """Only matrices. Whether a vector should start at 0 or at 1 is the author's to say."""
+    edits = []
+    for code in (code for at in places for code in code_at(at)):
+        if not (pair := code.assigned) or not (made := pair[1].calls("empty", "Tensor", "FloatTensor")):
+            return
+        sizes = getattr(made[0].operands[0].node, "elts", made[0].operands) if made[0].operands else ()
+        line = f"{ref('torch.nn.init.xavier_uniform_')}({pair[0].text})"
+        edits.append(editing.after(code.statement, line) if len(sizes) > 1 else None)
+    yield from mend("initialise it", *edits)

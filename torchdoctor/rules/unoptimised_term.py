@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.gradient import UnoptimisedTerm
-from torchdoctor.rules import _wording, rule
+from torchdoctor.rules import _mends, _wording, rule
 
 _WORDS = {
     "cut": ("this takes its gradient away, before it is added", "add the tensor itself"),
@@ -36,5 +36,6 @@ def unoptimised_term(evidence: Evidence) -> Iterator[Fault]:
             label=label,
             related=_wording.at(seen.term, "it is computed here"),
             help=cure,
+            mends=_mends.uncut(seen.lost.at) if seen.how == "cut" else (),
             severity=Severity.WARNING,
         )

@@ -19,7 +19,7 @@ from torchdoctor.records.common import Observation, Operation
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Severity
 from torchdoctor.records.stand_ins import MadeUp
-from torchdoctor.rules import _intent, _wording, rule
+from torchdoctor.rules import _intent, _mends, _wording, rule
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,5 @@ def unreachable_target(evidence: Evidence) -> Iterator[Fault]:
             help="remove the activation" + (", or scale the targets to its range" if seen.targets else ""),
             severity=Severity.ERROR if seen.targets else Severity.WARNING,
             meant=_intent.of_targets(seen.is_noise),
+            mends=_mends.without_activation(seen.activation, "the output is no longer confined to that range"),
         )

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
-from torchdoctor.rules import _unregistered, rule
+from torchdoctor.rules import _mends, _unregistered, rule
 
 
 @rule(Family.DEVICE)
@@ -36,4 +36,5 @@ def unregistered_module(evidence: Evidence) -> Iterator[Fault]:
             related=_unregistered.struck(evidence, holder),
             help=f"use `nn.{'ModuleDict' if 'dict' in (holder.container or '').lower() else 'ModuleList'}`",
             for_any_input=True,
+            mends=_mends.in_containers(holder.at, "ModuleList", "ModuleDict", "register the layers"),
         )

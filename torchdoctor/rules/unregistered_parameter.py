@@ -14,10 +14,15 @@ optimizer sees it, so it never changes. The same goes for parameters in a plain 
 
 from collections.abc import Iterator
 
+from torchdoctor.records.common import Span
 from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
-from torchdoctor.rules import _unregistered, rule
+from torchdoctor.records.fixes import Keeps, Mend
+from torchdoctor.rules import _mends, _unregistered, rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import code_at
+from torchdoctor.source.editing import mend, ref
 
 
 @rule(Family.DEVICE)
@@ -40,4 +45,28 @@ def unregistered_parameter(evidence: Evidence) -> Iterator[Fault]:
             related=_unregistered.struck(evidence, holder),
             help=remedy,
             for_any_input=True,
+            mends=_mends.in_containers(holder.at, "ParameterList", "ParameterDict", "register the parameters")
+            if holder.container
+            else _as_parameter(holder.at),
         )
+
+
+def _as_parameter(at: Span | None) -> Iterator[Mend]:
+    for _, value in filter(None, (code.assigned for code in code_at(at))):
+        opening, inner = f"{ref('torch.nn.Parameter')}(", next(iter(value.calls("Parameter")), None)
+        if inner and inner == value.receiver and value.callee in ("cuda", "to", "cpu"):
+            choices = [("let it move with the model", [editing.reduced_to(value, inner)])]
+        else:
+            choices = []
+        if inner and (data := inner.argument(0, "data")):
+            moved = value.text.replace(inner.text, data.as_operand, 1)
+            choices.append(("make `nn.Parameter` the outermost call", [editing.replaced(value, f"{opening}{moved})")]))
+        elif value.callee == "requires_grad_" and value.receiver:
+            choices.append(("wrap it in `nn.Parameter`", [editing.replaced(value, f"{opening}{value.receiver.text})")]))
+        else:
+            flag = editing.without_keyword(value, "requires_grad") if value.argument(None, "requires_grad") else []
+            choices.append(("wrap it in `nn.Parameter`", [flag, editing.wrapped(value, opening)]))
+        for message, edits in choices:
+            # Arithmetic on a parameter now gives its first value, so outputs for the same weights are not comparable.
+            keeps = Keeps.NOTHING if "outermost" in message else Keeps.OUTPUTS
+            yield from mend(message, *edits, keeps=keeps, caution=_mends.NEW_KEYS)

@@ -17,7 +17,7 @@ from torchdoctor.records.device import Unregistered
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault
 from torchdoctor.records.gradient import CarriedGraph
-from torchdoctor.rules import _unregistered, rule
+from torchdoctor.rules import _mends, _unregistered, rule
 
 
 @rule(Family.DEVICE)
@@ -34,4 +34,5 @@ def unregistered_tensor(evidence: Evidence) -> Iterator[Fault]:
                 related=_unregistered.struck(evidence, holder),
                 help=f'use `self.register_buffer("{name}", ...)`, with `persistent=False` if it need not be saved',
                 for_any_input=True,
+                mends=_mends.as_buffer(holder.at) if holder.kind == "tensor" else (),
             )

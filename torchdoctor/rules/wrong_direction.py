@@ -18,7 +18,11 @@ from dataclasses import dataclass
 from torchdoctor.records.common import Observation, Span
 from torchdoctor.records.evidence import Evidence
 from torchdoctor.records.fault import Family, Fault, Related, Severity
+from torchdoctor.records.fixes import Mend
 from torchdoctor.rules import rule
+from torchdoctor.source import editing
+from torchdoctor.source.code import calls_at
+from torchdoctor.source.editing import mend
 
 
 @dataclass(frozen=True)
@@ -39,4 +43,12 @@ def wrong_direction(evidence: Evidence) -> Iterator[Fault]:
             related=(Related(seen.made, f"the {seen.kind} is computed here"),),
             help=f"turn it round: {wanted} is better",
             severity=Severity.WARNING,
+            mends=_turned_round(seen) if seen.chooser else (),
         )
+
+
+def _turned_round(seen: WrongDirection) -> Iterator[Mend]:
+    mode = "min" if seen.kind == "error" else "max"
+    for call in calls_at(seen.at):
+        edits = editing.with_argument(call, "mode", editing.quoted(call, mode), 1 if "Plateau" in call.callee else None)
+        yield from mend(f"use the mode `{mode}`", edits)

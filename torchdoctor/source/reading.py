@@ -2,15 +2,14 @@
 
 import ast
 import functools
+import importlib.util
 import os
-import tokenize
 import warnings
-from pathlib import Path
 
 from torchdoctor.records.common import Span, UsageError
 from torchdoctor.records.report import Excerpt
 from torchdoctor.records.units import MIB, format_size
-from torchdoctor.source import notebooks
+from torchdoctor.source import notebooks, stored
 from torchdoctor.source.paths import shown
 
 MAX_FILE_BYTES = 4 * MIB
@@ -31,10 +30,7 @@ def read(file: str) -> str:
         text = _notebook(file).text if notebooks.is_notebook(file) else None
         if (os.path.getsize(file) if text is None else len(text)) > MAX_FILE_BYTES:
             raise Unreadable(f"{shown(file)} is over the limit of {format_size(MAX_FILE_BYTES)} of source code")
-        if text is not None:
-            return text
-        with tokenize.open(file) as stream:
-            return stream.read()
+        return importlib.util.decode_source(stored.content(file)) if text is None else text
     except notebooks.NotANotebook:
         raise Unreadable(f"{shown(file)} is not a Jupyter notebook of version 4") from None
     except OSError as error:
@@ -47,7 +43,7 @@ def read(file: str) -> str:
 def _notebook(file: str) -> notebooks.Notebook:
     if os.path.getsize(file) > MAX_NOTEBOOK_BYTES:
         raise Unreadable(f"{shown(file)} is over the limit of {format_size(MAX_NOTEBOOK_BYTES)} for a notebook")
-    return notebooks.flatten(Path(file).read_bytes())
+    return notebooks.flatten(stored.content(file))
 
 
 def rejected_cells(file: str) -> tuple[tuple[int, str], ...]:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 
 # `-c` puts the working folder on the path, where a user's `random.py` would shadow the real one.
 _BOOT = (
@@ -15,6 +16,7 @@ _BOOT = (
 )
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _early: list["Launcher"] = []
+_kept: list["Launcher"] = []
 
 
 class Launcher:
@@ -31,6 +33,12 @@ class Launcher:
                 start_new_session=True,  # Ctrl+C is for the command, which then ends the workers itself
             )
         atexit.register(self.close)
+        self._jobs = 0
+
+    def new_folder(self) -> str:
+        self._jobs += 1
+        os.mkdir(folder := os.path.join(self.scratch, str(self._jobs)))
+        return folder
 
     def launch(self, folder: str) -> None:
         """Run the job that lies in this folder of the scratch space."""
@@ -63,4 +71,19 @@ def start_early() -> None:
 
 
 def obtain() -> Launcher:
-    return _early.pop() if _early else Launcher()
+    return _kept[-1] if _kept else _early.pop() if _early else Launcher()
+
+
+def release(launcher: Launcher) -> None:
+    if launcher not in _kept:
+        launcher.close()
+
+
+@contextlib.contextmanager
+def kept_warm() -> Iterator[None]:
+    """One worker serves every pool in here, so that torch is imported once."""
+    _kept.append(obtain())
+    try:
+        yield
+    finally:
+        release(_kept.pop())

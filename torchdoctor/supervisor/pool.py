@@ -46,7 +46,6 @@ class Pool:
         self._order: dict[Target, int] = {}
         self._running: list[_Running] = []
         self._spent: Counter[Target] = Counter()
-        self._launched = 0
 
     def __enter__(self) -> "Pool":
         return self
@@ -54,7 +53,7 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         for running in list(self._running):
             self._retire(running)
-        self._launcher.close()
+        launcher.release(self._launcher)
 
     def submit(self, job: Job) -> None:
         self._order.setdefault(job.target, len(self._order))
@@ -92,9 +91,7 @@ class Pool:
             job = self._waiting[target].pop(0)
             if not self._waiting[target]:
                 del self._waiting[target]
-            self._launched += 1
-            folder = os.path.join(self._launcher.scratch, str(self._launched))
-            os.mkdir(folder)
+            folder = self._launcher.new_folder()
             with open(os.path.join(folder, wire.JOB), "wb") as file:
                 pickle.dump(job, file)
             self._running.append(_Running(job, folder, wire.Reader(folder)))

@@ -1,14 +1,16 @@
 """The report for programs. Fields may be added, but none is renamed or removed."""
 
 import json
+from dataclasses import asdict
 from typing import Any, TextIO
 
 from torchdoctor.records.batch import Spread
 from torchdoctor.records.common import Span
+from torchdoctor.records.fixes import Edit
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.reporters import plan_json, reasons, run_summary, stand_ins
-from torchdoctor.source import places
+from torchdoctor.source import notebooks, places, rewriting, stored
 from torchdoctor.source.paths import shown
 
 SCHEMA_VERSION = 1
@@ -19,7 +21,8 @@ def write(report: Report, stream: TextIO) -> None:
         "schema_version": SCHEMA_VERSION,
         "command": report.command,
         "targets": [_target(target) for target in report.targets],
-        "findings": [_finding(finding) for finding in report.findings],
+        "findings": [_with_fix(finding) if report.fixing else _finding(finding) for finding in report.findings],
+        **({"fixed": [_with_fix(finding) for finding in report.fixed]} if report.fixing == "fix" else {}),
         "suppressed": len(report.hidden.suppressed),
         "baselined": len(report.hidden.baselined),
         "exit_status": report.exit_status,
@@ -77,6 +80,23 @@ def _finding(finding: Finding) -> dict[str, Any]:
         **({"grid": {"input": finding.grid.source, "reached": finding.grid.reached}} if finding.grid else {}),
         "related": [{**_place(related.at), "message": related.message} for related in finding.related if related.at],
     }
+
+
+def _with_fix(finding: Finding) -> dict[str, Any]:
+    fields = finding.fix and {
+        "verified": finding.fix.verified,
+        "message": finding.fix.message,
+        "caution": finding.fix.caution or None,
+        "edits": [_edit(edit) for edit in finding.fix.edits],
+    }
+    return _finding(finding) | {"fix": fields}
+
+
+def _edit(edit: Edit) -> dict[str, Any]:
+    cell = None
+    if notebooks.is_notebook(edit.at.file):
+        ((cell, edit),) = rewriting.in_cells(stored.original(edit.at.file), [edit])
+    return asdict(edit.at) | {"file": shown(edit.at.file), **({"cell": cell} if cell else {}), "text": edit.text}
 
 
 def _place(at: Span) -> dict[str, Any]:

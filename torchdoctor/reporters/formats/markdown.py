@@ -55,6 +55,10 @@ def _findings(report: Report) -> Iterator[str]:
     if stand_ins := [each for target in report.targets for each in target.stand_ins]:
         rows = ((_cell(s.what), _cell(s.gave), _cell(places.file_and_line(s.at)) if s.at else "") for s in stand_ins)
         yield _table(("Missing", "Stand-in", "Read at"), rows)
+    for finding in report.fixed:
+        yield f"### fixed `{finding.rule}`: {_prose(finding.message)}"
+        yield _code(places.file_and_line(finding.at))
+        yield from _fix(finding)
     for finding in report.findings:
         yield from _finding(finding, report)
     yield from (f"*{_prose(said)}*" for said in wording.left_out(report))
@@ -67,6 +71,13 @@ def _finding(finding: Finding, report: Report) -> Iterator[str]:
         yield _fenced([row.plain for row in rows])
     notes = [f"- {'note: ' + _prose(note)}" for note in wording.notes(finding, report)]
     yield "\n".join([*notes, f"- **help:** {_prose(finding.help)}"])
+    yield from _fix(finding)
+
+
+def _fix(finding: Finding) -> Iterator[str]:
+    if fix := finding.fix:
+        yield from (f"**{heading.capitalize()}:** {_prose(said)}" for heading, said in wording.fix_notes(fix))
+        yield from [_fenced([printable(row.expandtabs(4)) for row in fix.patch], "diff")] * fix.verified
 
 
 def _plan(plan: Plan) -> Iterator[str]:
@@ -115,6 +126,6 @@ def _cell(raw: str) -> str:
     return _code(raw).replace("|", "\\|")
 
 
-def _fenced(rows: list[str]) -> str:
+def _fenced(rows: list[str], language: str = "text") -> str:
     fence = _ticks("".join(rows), 3)
-    return "\n".join([f"{fence}text", *rows, fence])
+    return "\n".join([fence + language, *rows, fence])

@@ -8,10 +8,12 @@ from urllib.parse import quote
 
 from torchdoctor import __version__, rules
 from torchdoctor.records.common import Span
+from torchdoctor.records.fixes import Fix
 from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report
 from torchdoctor.reporters import hosted, wording
 from torchdoctor.reporters.console import printable
+from torchdoctor.source import notebooks, stored
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 MAX_DESCRIPTION = 1024
@@ -62,7 +64,24 @@ def _result(finding: Finding, rule_index: int, report: Report) -> dict[str, Any]
         # GitHub reads the first, and may replace it with its own. The second follows the standard's naming.
         "partialFingerprints": {"primaryLocationLineHash": finding.fingerprint, "torchdoctor/v1": finding.fingerprint},
         "properties": {"target": finding.target, "devices": finding.devices},
+        **({"fixes": [_fix(finding.fix)]} if finding.fix and _can_be_placed(finding.fix) else {}),
     }
+
+
+def _can_be_placed(fix: Fix) -> bool:
+    """A region counts in the file as it is stored, which for a notebook is JSON."""
+    return bool(fix.edits) and not any(notebooks.is_notebook(edit.at.file) for edit in fix.edits)
+
+
+def _fix(fix: Fix) -> dict[str, Any]:
+    changes: dict[str, dict[str, Any]] = {}
+    for edit in fix.edits:
+        place = _location(edit.at)["physicalLocation"]
+        change = changes.setdefault(edit.at.file, {"artifactLocation": place["artifactLocation"], "replacements": []})
+        ending = "\r\n" if b"\r\n" in stored.original(edit.at.file) else "\n"
+        content = {"text": edit.text.replace("\n", ending)}
+        change["replacements"].append({"deletedRegion": place["region"], "insertedContent": content})
+    return {"description": _message(*filter(None, [fix.message, fix.caution])), "artifactChanges": [*changes.values()]}
 
 
 def _message(*lines: str) -> dict[str, str]:

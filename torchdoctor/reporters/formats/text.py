@@ -16,7 +16,7 @@ from torchdoctor.records.report import Excerpt, Finding, Report, TargetReport
 from torchdoctor.records.structure import ModuleTree
 from torchdoctor.records.units import count_of
 from torchdoctor.reporters import plan_text, reasons, vitals, wording
-from torchdoctor.reporters.console import console_for, print_hanging, printable, text
+from torchdoctor.reporters.console import changed_row, console_for, print_hanging, printable, text
 from torchdoctor.source import places
 
 MAX_LINE = 200
@@ -32,6 +32,8 @@ def write(report: Report, stream: TextIO) -> None:
         for target, _ in wording.gaps(report):
             if not target.gap_in_baseline:
                 print_hanging(console, text(), text((wording.gap(target), "yellow")))
+        if report.fixing and (said := wording.mending(report)):
+            print_hanging(console, text(), text(said))
         if report.findings or report.exit_status:
             print_hanging(console, text(), text(*_conclusion(report)))
         return
@@ -41,6 +43,8 @@ def write(report: Report, stream: TextIO) -> None:
         _print_target(target, report, console)
     _print_findings(report, console)
     _print_left_out(report, console)
+    if said := wording.mending(report):
+        print_hanging(console, text(), text(said))
     print_hanging(console, text(), text(*_conclusion(report)))
 
 
@@ -100,6 +104,13 @@ def _tree_rows(tree: ModuleTree) -> list[Text]:
 
 
 def _print_findings(report: Report, console: Console) -> None:
+    for finding in report.fixed:
+        print_hanging(console, text(), text((f"fixed[{finding.rule}]", "bold green"), (f": {finding.message}", "bold")))
+        console.print(text(("  --> ", _GUTTER), places.file_and_line(finding.at)))
+        for row in finding.fix.patch if finding.fix else ():
+            console.print(text(("   | ", _GUTTER)), changed_row(row), sep="")
+        _print_notes(wording.fix_notes(finding.fix) if finding.fix else [], "  ", console)
+        console.print()
     for finding in report.findings:
         _print_finding(finding, report, console)
         console.print()
@@ -116,7 +127,12 @@ def _print_finding(finding: Finding, report: Report, console: Console) -> None:
         print_hanging(console, text((f"{margin} = ", _GUTTER)), text(wording.grid_title(finding.grid)))
         for row in _grid_rows(finding.grid):
             console.print(text(f"{margin}   "), row, sep="")
-    for kind, body in *(("note", note) for note in wording.notes(finding, report)), ("help", finding.help):
+    notes = [*(("note", note) for note in wording.notes(finding, report)), ("help", finding.help)]
+    _print_notes(notes + (wording.fix_notes(finding.fix) if finding.fix else []), margin, console)
+
+
+def _print_notes(notes: list[tuple[str, str]], margin: str, console: Console) -> None:
+    for kind, body in notes:
         print_hanging(console, text((f"{margin} = ", _GUTTER), (f"{kind}: ", "bold")), text(body))
 
 

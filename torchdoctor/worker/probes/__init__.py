@@ -32,6 +32,7 @@ class Need(enum.Enum):
     EACH_DEVICE = enum.auto()
     ACCELERATOR = enum.auto()  # any one
     REAL_ACCELERATOR = enum.auto()
+    FIXING = enum.auto()  # it feeds no rule, and runs only while fixes are tried
     FULL_SIZE = enum.auto()  # the inputs as they were given, on simulated cuda, and without values if they are large
 
 
@@ -61,6 +62,8 @@ class Probe:
         return "size" if Need.FULL_SIZE in self.needs else "train" if on_devices else "examine"
 
     def suits(self, device: str, options: Options) -> bool:
+        if Need.FIXING in self.needs:
+            return options.drafts is not None
         if Need.ACCELERATOR in self.needs:
             return device == next((kind for kind in ACCELERATORS if kind in options.devices), None)
         return Need.REAL_ACCELERATOR not in self.needs or device != HOST

@@ -9,7 +9,7 @@ from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.records.progress import Finished
 from torchdoctor.records.reasons import Gap
-from torchdoctor.worker import channel, devices, guards, probes
+from torchdoctor.worker import channel, devices, drafts, guards, probes
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import kernels
 from torchdoctor.worker.providers.guess import vocabulary
@@ -46,6 +46,7 @@ def perform(job: Job, folder: str) -> None:
     channel.connect(writer.send)
     os.chdir(job.script.folder or os.curdir)
     guards.install(folder, job.script)
+    drafts.install(job.options)
     devices.equip(job.options)
     spawned.follow(job, folder)
     if job.task in _BUILD_A_MODEL:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchdoctor.records import wire
 from torchdoctor.records.job import Job
-from torchdoctor.worker import channel, compat, devices, guards, patches
+from torchdoctor.worker import channel, compat, devices, drafts, guards, patches
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.script import stand_ins
 from torchdoctor.worker.tasks.setup import prepare
@@ -27,6 +27,7 @@ def _join(job: Job, folder: str, kind: str, simulated: bool, retarget: bool, sta
     if job.task == "run":
         guards.keep_output()
     compat.keep_dynamo_out()
+    drafts.install(job.options)
     devices.equip(job.options)
     machine.stands_in = stands_in
     prepare(kind, simulated, retarget)
