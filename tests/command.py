@@ -1,6 +1,10 @@
 """Run the command as a user would."""
 
+import contextlib
+import functools
+import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -8,6 +12,13 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
+from torchdoctor.cli import application
+from torchdoctor.source import caches
+from torchdoctor.supervisor import launcher
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "torchdoctor"]
@@ -24,11 +35,48 @@ class Result:
         return json.loads(self.out)
 
 
+def _environment():
+    return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+
+
+_AT_FIRST = _environment()
+_worker = functools.cache(launcher.Launcher)
+
+
+@contextlib.contextmanager
+def warm_worker():
+    """Importing torch costs more than most tests do, so they share one worker, unless the environment has changed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launcher, "_kept", [_worker()] if _environment() == _AT_FIRST else [])
+        yield
+
+
 def torchdoctor(*arguments, cwd=ROOT, env=None):
+    """In this process, unless the worker would have to start in another way."""
+    words = list(map(str, arguments))
+    if env or "--allow-network" in words or _environment() != _AT_FIRST:
+        return as_a_process(*words, cwd=cwd, env=env)
+    out, err = (io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True) for _ in range(2))
+    with warm_worker(), pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.chdir(cwd)
+        for name, stream in {"stdout": out, "stderr": err, "stdin": io.StringIO()}.items():
+            patch.setattr(sys, name, stream)
+        patch.setattr(sys, "argv", ["torchdoctor", *words])
+        caches.forget_sources()
+        application(*words[:1])(prog_name="torchdoctor")
+    caches.forget_sources()
+    return _result(ending.value.code or 0, out.buffer.getvalue(), err.buffer.getvalue())
+
+
+def as_a_process(*arguments, cwd=ROOT, env=None):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, stdin=subprocess.DEVNULL, timeout=900
     )
-    result = Result(done.returncode, done.stdout.decode(), done.stderr.decode())
+    return _result(done.returncode, done.stdout, done.stderr)
+
+
+def _result(status, out, err):
+    result = Result(status, out.decode(errors="surrogateescape"), err.decode())
     assert "Traceback (most recent call last)" not in result.out + result.err, result.err
     return result
 

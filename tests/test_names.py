@@ -50,9 +50,7 @@ def checked(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def watched(request, tmp_path_factory):
     paths = reworded(request, "test_run", folder := tmp_path_factory.mktemp("scripts"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        return dict(zip(paths, reports_of([job_for(folder / f"{name_of(path)}.py") for path in paths]), strict=True))
+    return dict(zip(paths, reports_of([job_for(folder / f"{name_of(path)}.py") for path in paths]), strict=True))
 
 
 @pytest.mark.xdist_group("reworded-models")

@@ -1,12 +1,11 @@
 """The registry: what each probe declares, and what selecting rules skips."""
 
 import ast
-import contextlib
 import importlib
 from types import SimpleNamespace
 
 import pytest
-from command import FIXTURES, ROOT, torchdoctor, write_files
+from command import FIXTURES, ROOT, torchdoctor, warm_worker, write_files
 from expectations import expected_in, flags_of
 from watched import findings_in
 
@@ -17,7 +16,6 @@ from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.progress import Remark
 from torchdoctor.source import targets
 from torchdoctor.supervisor import checking
-from torchdoctor.supervisor.pool import Pool
 from torchdoctor.worker import channel, probes
 from torchdoctor.worker.weightless.kernel import weightless
 
@@ -61,7 +59,7 @@ def test_a_probe_that_feeds_no_wanted_rule_is_skipped():
     assert chosen(select=["dropout-in-eval"]) == {"dropout"}
     assert chosen(select=["batch"]) == {"batches"}
     assert chosen() - chosen(ignore=["numerics"]) == {"non_finite", "edge_inputs", "precision"}
-    assert chosen(select=["unused-suppression"]) == chosen() == {probe.name for probe in probes.every()}
+    assert chosen(select=["unused-suppression"]) == chosen() == {probe.name for probe in probes.every()} - {"outputs"}
 
 
 def test_each_probe_gets_a_model_that_no_other_has_changed(tmp_path):
@@ -93,19 +91,12 @@ def test_a_skipped_probe_leaves_no_gap_and_no_unused_suppression(tmp_path):
     assert (result.status, result.json["findings"], result.json["suppressed"]) == (0, [], 0)
 
 
-@pytest.fixture(scope="module")
-def warm_pool():
-    with Pool(None) as pool:
-        yield pool
-
-
 @pytest.mark.lengthy
-@pytest.mark.xdist_group("selected-alone")
 @pytest.mark.parametrize("path", ALONE, ids=lambda path: path.parent.name)
-def test_a_rule_that_is_selected_alone_finds_the_same(path, warm_pool, monkeypatch):
-    monkeypatch.setattr(checking, "Pool", lambda _: contextlib.nullcontext(warm_pool))
+def test_a_rule_that_is_selected_alone_finds_the_same(path):
     policy = Policy.parse([rule := path.parent.name], (), "warning", False)
-    evidence = checking.gather(targets.expand([str(path)]), Options(rules=policy.wanted_rules()), lambda _: None)
+    with warm_worker():
+        evidence = checking.gather(targets.expand([str(path)]), Options(rules=policy.wanted_rules()), lambda _: None)
     assert findings_in(diagnosis.diagnose("check", evidence, policy)) == [
         mark for mark in expected_in(path) if mark[2] == rule
     ]

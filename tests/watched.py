@@ -1,5 +1,6 @@
 """Watch many scripts from one warm worker, since importing torch costs more than most of them do."""
 
+from command import warm_worker
 from expectations import counts
 
 from torchdoctor import diagnosis
@@ -18,7 +19,8 @@ def job_for(path, *arguments, steps=100, timeout=300, budget=None, **script):
 
 
 def reports_of(jobs):
-    return [diagnosis.diagnose("run", [evidence], Policy()) for evidence in running.gather_each(jobs)]
+    with warm_worker():
+        return [diagnosis.diagnose("run", [evidence], Policy()) for evidence in running.gather_each(jobs)]
 
 
 def findings_in(report):

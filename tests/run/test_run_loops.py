@@ -143,7 +143,6 @@ def reports(root, server):
     (root / "sitecustomize.py").write_text(RESOLVER)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(root), prepend=os.pathsep)
-        patch.setenv("OMP_NUM_THREADS", "1")
         for proxy in [name for name in os.environ if name.lower().endswith("_proxy")]:
             patch.delenv(proxy)
         return dict(zip(SCRIPTS, reports_of(jobs), strict=True))

@@ -15,9 +15,7 @@ pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("run-rules")]
 @pytest.fixture(scope="module")
 def reports(request):
     paths = [item.callspec.params["path"] for item in request.session.items if item.originalname == "test_script"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        return dict(zip(paths, reports_of([job_for(path) for path in paths]), strict=True))
+    return dict(zip(paths, reports_of([job_for(path) for path in paths]), strict=True))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")

@@ -21,7 +21,6 @@ def runs(request, tmp_path_factory):
         shutil.copy(path, folder / "main.py")
         shutil.copy(FOLDER / "training.py", folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # with no cache of weights or data in it
         jobs = [job_for(folder / "main.py", folder=str(folder), stand_in=True) for folder in folders.values()]
         return {path: (report, folders[path]) for path, report in zip(paths, reports_of(jobs), strict=True)}

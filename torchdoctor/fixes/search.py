@@ -76,13 +76,13 @@ class Search:
             try:
                 steps = list(self._steps(finding, mend, state, start, depth))
             except Refused as refusal:
-                refusals.append(f"{mend.message}: {refusal}")
+                refusals.append(f"{mend.message}, but {refusal}")
                 continue
             if not mend.is_a_guess:
                 return steps
             guesses.append(steps)
         if not guesses:
-            raise Refused(refusals[0])
+            raise Refused(f"tried to {refusals[0]}")
         for other in guesses[1:]:
             agree, compared = verdict.compare(guesses[0][0].after, other[0].after, Keeps.OUTPUTS)
             if not (agree and compared):

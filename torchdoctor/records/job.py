@@ -1,7 +1,7 @@
 """What the supervisor asks of a worker."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torchdoctor.records.common import Span
@@ -117,3 +117,4 @@ class Job:
     lessons: tuple[Lesson, ...] | None = None  # None until the project's scripts have been asked
     wanted: tuple[Target, ...] = ()  # the models that an attempt is to learn of. It then ends before it trains
     libraries: tuple[str, ...] = ()  # import statements worth running once, before the worker forks
+    working_folder: str = field(default_factory=os.getcwd)  # the command's: a warm worker may have started elsewhere

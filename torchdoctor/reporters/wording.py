@@ -130,7 +130,7 @@ def grid_title(grid: Grid) -> str:
 def fix_notes(fix: Fix) -> list[tuple[str, str]]:
     """Each with its heading."""
     if not fix.verified:
-        return [("no fix", f"tried to {fix.message}")]
+        return [("no fix", fix.message)]
     return [("fix", f"{fix.message} ({fix.proof})"), *[("caution", fix.caution)] * bool(fix.caution)]
 
 

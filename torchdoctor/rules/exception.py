@@ -55,22 +55,22 @@ def exception(evidence: Evidence) -> Iterator[Fault]:
                 *(Related(frame, "called from here") for frame in raised.frames[1:]),
             ),
             help=raised.remedy or "mend this line, then check again: the other probes need it to run",
-            mends=_by_its_words(raised, struck),
+            mends=_by_torchs_words(raised, struck),
         )
 
 
-def _by_its_words(raised: Raised, struck: Span | None) -> Iterator[Mend]:
-    said = f"{raised.detail} {raised.text}"
+def _by_torchs_words(raised: Raised, struck: Span | None) -> Iterator[Mend]:
+    said = raised.text
     if "without overflow" in said:
         yield from _mends.lowest_mask_value(struck)
-    elif "float64 and float32 meet" in said or "float32 and float64 meet" in said:
+    elif {"f64", "f32"} <= {operand.dtype for operand in raised.operands}:
         yield from _mends.in_float32(raised.cause)
     elif "modified inplace" in said or "used in an in-place operation" in said:
         yield from _mends.out_of_place(raised.operation)
-    elif "PackedSequence is a tuple" in said:
+    elif raised.type in ("AttributeError", "TypeError"):
         yield from _on_packed_data(struck)
     for call in calls_at(raised.cause or struck):
-        if "ModuleList, which cannot be called" in said and len(call.operands) == 1:
+        if raised.type == "NotImplementedError" and call.callee == "ModuleList" and len(call.operands) == 1:
             edits = editing.renamed(call, "Sequential"), editing.wrapped(call.operands[0], "*", "")
             yield from mend("use `nn.Sequential`", *edits)
         elif "view size is not compatible" in said and call.callee == "view":
@@ -80,7 +80,7 @@ def _by_its_words(raised: Raised, struck: Span | None) -> Iterator[Mend]:
 
 
 def _on_packed_data(struck: Span | None) -> Iterator[Mend]:
-    for code in code_at(struck):
+    for code in (code for code in code_at(struck) if code.module.calls("pack_padded_sequence", "pack_sequence")):
         if (
             isinstance(code.node, ast.Attribute)
             and code.node.attr == "data"

@@ -50,6 +50,8 @@ def in_cells(document: bytes, edits: Sequence[Edit]) -> Iterator[tuple[int, Edit
 
     for edit in edits:
         (cell, *start), (_, *end) = place(edit.at.line, edit.at.column), place(edit.at.end_line, edit.at.end_column)
+        if "\n" in edit.text and start[1] != edit.at.column:
+            raise Unwritable
         yield cell, replace(edit, at=Span(edit.at.file, *start, *end))
 
 

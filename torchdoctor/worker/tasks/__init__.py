@@ -44,7 +44,7 @@ def perform(job: Job, folder: str) -> None:
     writer, pid = wire.Writer(folder), os.getpid()
     writer.send(wire.Started(pid))
     channel.connect(writer.send)
-    os.chdir(job.script.folder or os.curdir)
+    os.chdir(job.script.folder or job.working_folder)
     guards.install(folder, job.script)
     drafts.install(job.options)
     devices.equip(job.options)
