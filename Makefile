@@ -49,7 +49,8 @@ $(READY): pyproject.toml
 $(LIBRARIES)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(LIBRARIES)
 	$(LIBRARIES)/bin/pip install --quiet --editable ".[dev]" \
-		torch==2.14.1 torchvision==0.29.1 accelerate datasets einops hydra-core lightning opencv-python-headless tensorboard timm transformers
+		torch==2.14.1 torchvision==0.29.1 accelerate bitsandbytes datasets einops hydra-core lightning \
+		opencv-python-headless peft tensorboard timm transformers trl
 	$(LIBRARIES)/bin/pip install --quiet --no-deps torchaudio
 	touch $@
 

@@ -88,7 +88,7 @@ def memplan(
     checkpointing: bool = False,
     inference: bool = False,
     gpus: int = 1,
-    strategy: Literal["ddp", "fsdp"] = "ddp",
+    strategy: Literal["ddp", "fsdp", "zero1", "zero2", "zero3", "tp"] = "ddp",
     timeout: float | None = None,
 ) -> MemplanResult:
     """Predict the memory that training the model needs, as `torchdoctor memplan` does.

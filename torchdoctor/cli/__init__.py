@@ -21,7 +21,8 @@ def application(first_word: str = "") -> typer.Typer:
     )
     app.callback()(_torchdoctor)
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
-        app.command()(plain_errors(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
+        module = importlib.import_module(f"{__name__}.{name}")
+        app.command(cls=getattr(module, "Command", None))(plain_errors(getattr(module, name)))
     return app
 
 

@@ -41,7 +41,7 @@ Gpu = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="The memory budget: a known card, or `local`.",
+        help="The memory budget: a known card, or `local`. memplan takes `all` too.",
         autocompletion=completing(lambda: ("local", *cards.NAMES)),
     ),
 ]

@@ -22,7 +22,7 @@ MAX_REMEDIES = 3
 def judge(planned: PlanReport, options: Options, policy: Policy) -> PlanReport:
     """The baseline gives the earlier peaks and nothing else: a plan that does not fit always fails."""
     plans = tuple(replace(plan, given=summary.attributed(plan.given, options)) for plan in planned.plans)
-    cases = [_case(plan, options) for plan in plans]
+    cases = [_case(plan, options) for plan in replace(planned, plans=plans).deciding]
     report = judging.conclude("memplan", cases, replace(policy, select=frozenset(), fail_on=Severity.ERROR))
     status = 1 if report.findings else planned.exit_status
     return replace(planned, plans=plans, exit_status=status, report=replace(report, exit_status=status))

@@ -1,4 +1,4 @@
-"""The largest batch that fits: found by replaying logs that are stretched to other sizes, confirmed by a trace."""
+"""The largest batch, or prompt, that fits: found from logs stretched to other sizes, and confirmed by a trace."""
 
 import bisect
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def _predicted(logs: dict[int, AllocationLog], card: Card, fitting: int, failing
     if small.events == large.events:
 
         def fits(size: int) -> bool:
-            return replay.fits(_stretched(small, large, (size - low) / (high - low)), card)
+            return replay.fits(stretched(small, large, (size - low) / (high - low)), card)
 
         size = _last(fits, fitting, failing)
         while failed := [below for below in range(max(size - NEIGHBOURS, fitting + 1), size) if not fits(below)]:
@@ -61,7 +61,7 @@ def _last(fits: Callable[[int], bool], fitting: int, failing: int) -> int:
     return fitting + bisect.bisect_left(sizes, True, key=lambda size: not fits(size))
 
 
-def _stretched(small: AllocationLog, large: AllocationLog, share: float) -> AllocationLog:
+def stretched(small: AllocationLog, large: AllocationLog, share: float) -> AllocationLog:
     pairs = zip(small.blocks, large.blocks, strict=True)
     sizes = ((a, max(round(a.size + (b.size - a.size) * share), 1)) for a, b in pairs)
     return replace(small, blocks=tuple(a if size == a.size else a._replace(size=size) for a, size in sizes))

@@ -5,49 +5,49 @@ from dataclasses import replace
 
 from torchdoctor.planning import local_gpus
 from torchdoctor.records.common import UsageError, unknown_name
-from torchdoctor.records.scenario import Card
+from torchdoctor.records.scenario import Card, Rates
 from torchdoctor.records.units import GIB, KIB, MIB
 
-# Usable MiB as torch reports it on Linux, which is less than the name says; capability; multiprocessors.
+# Usable MiB as torch reports it on Linux, which is less than the name says; capability; multiprocessors; rates.
 _NVIDIA = {
-    "rtx3070": (7753, (8, 6), 46),
-    "rtx4060": (7807, (8, 9), 24),
-    "rtx3080": (10014, (8, 6), 68),
-    "rtx2080ti": (10997, (7, 5), 68),
-    "rtx3060": (11931, (8, 6), 28),
-    "rtx4070": (11994, (8, 9), 46),
-    "t4": (15095, (7, 5), 40),
-    "rtx5080": (15840, (12, 0), 84),
-    "rtx4080": (16049, (8, 9), 76),
-    "v100-16gb": (16130, (7, 0), 80),
-    "p100": (16280, (6, 0), 56),
-    "a10": (22515, (8, 6), 72),
-    "l4": (22563, (8, 9), 58),
-    "a10g": (22587, (8, 6), 80),
-    "rtx3090": (24115, (8, 6), 82),
-    "a5000": (24138, (8, 6), 64),
-    "rtx4090": (24207, (8, 9), 128),
-    "rtx5090": (32199, (12, 0), 170),
-    "v100-32gb": (32510, (7, 0), 80),
-    "a100-40gb": (40326, (8, 0), 108),
-    "a40": (45416, (8, 6), 84),
-    "l40s": (45589, (8, 9), 142),
-    "rtx6000ada": (48622, (8, 9), 142),
-    "a6000": (48676, (8, 6), 84),
-    "a100-80gb": (81049, (8, 0), 108),
-    "h100": (81079, (9, 0), 132),
-    "h200": (143156, (9, 0), 132),
-    "b200": (182631, (10, 0), 148),
+    "rtx3070": (7753, (8, 6), 46, Rates(20.3, 20.3, 40.6, 448, "desktop")),
+    "rtx4060": (7807, (8, 9), 24, Rates(15.1, 15.1, 30.2, 272, "desktop")),
+    "rtx3080": (10014, (8, 6), 68, Rates(29.8, 29.8, 59.5, 760, "desktop")),
+    "rtx2080ti": (10997, (7, 5), 68, Rates(13.4, 13.4, 53.8, 616, "desktop")),
+    "rtx3060": (11931, (8, 6), 28, Rates(12.7, 12.7, 25.5, 360, "desktop")),
+    "rtx4070": (11994, (8, 9), 46, Rates(29.1, 29.1, 58.3, 504, "desktop")),
+    "t4": (15095, (7, 5), 40, Rates(8.1, 8.1, 65, 320, "low-power")),
+    "rtx5080": (15840, (12, 0), 84, Rates(56.3, 56.3, 112.6, 960, "desktop")),
+    "rtx4080": (16049, (8, 9), 76, Rates(48.7, 48.7, 97.5, 717, "desktop")),
+    "v100-16gb": (16130, (7, 0), 80, Rates(14, 14, 112, 900, "server")),
+    "p100": (16280, (6, 0), 56, Rates(9.3, 9.3, 9.3, 732, "desktop")),
+    "a10": (22515, (8, 6), 72, Rates(31.2, 62.5, 125, 600, "server")),
+    "l4": (22563, (8, 9), 58, Rates(30.3, 60, 121, 300, "low-power")),
+    "a10g": (22587, (8, 6), 80, Rates(35, 35, 70, 600, "desktop")),
+    "rtx3090": (24115, (8, 6), 82, Rates(35.6, 35.6, 71, 936, "desktop")),
+    "a5000": (24138, (8, 6), 64, Rates(27.8, 55.6, 111.1, 768, "server")),
+    "rtx4090": (24207, (8, 9), 128, Rates(82.6, 82.6, 165.2, 1008, "desktop")),
+    "rtx5090": (32199, (12, 0), 170, Rates(104.8, 104.8, 209.5, 1792, "desktop")),
+    "v100-32gb": (32510, (7, 0), 80, Rates(14, 14, 112, 900, "server")),
+    "a100-40gb": (40326, (8, 0), 108, Rates(19.5, 156, 312, 1555, "server")),
+    "a40": (45416, (8, 6), 84, Rates(37.4, 74.8, 149.7, 696, "server")),
+    "l40s": (45589, (8, 9), 142, Rates(91.6, 183, 362, 864, "server")),
+    "rtx6000ada": (48622, (8, 9), 142, Rates(91.1, 182.1, 364.2, 960, "server")),
+    "a6000": (48676, (8, 6), 84, Rates(38.7, 77.4, 154.8, 768, "server")),
+    "a100-80gb": (81049, (8, 0), 108, Rates(19.5, 156, 312, 2039, "server")),
+    "h100": (81079, (9, 0), 132, Rates(67, 494.7, 989.4, 3350, "server")),
+    "h200": (143156, (9, 0), 132, Rates(67, 494.7, 989.4, 4800, "server")),
+    "b200": (182631, (10, 0), 148, Rates(75, 1125, 2250, 7700, "server")),
 }
 _APPLE_GIB = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 _THREADS_PER_MULTIPROCESSOR = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}  # else 2048
 _ALIASES = {"a100": "a100-40gb", "v100": "v100-16gb", "h100-80gb": "h100", "rtxa5000": "a5000", "rtxa6000": "a6000"}
 
 
-def _nvidia(name: str, mebibytes: int, capability: tuple[int, int], multiprocessors: int) -> Card:
+def _nvidia(name: str, mebibytes: int, capability: tuple[int, int], multiprocessors: int, rates: Rates) -> Card:
     """The driver sets memory aside for each thread that can be resident, so a larger chip has a larger context."""
     threads = multiprocessors * _THREADS_PER_MULTIPROCESSOR.get(capability, 2048)
-    return Card(name, mebibytes * MIB, 30 * MIB + threads * 12 * KIB // 5, capability)
+    return Card(name, mebibytes * MIB, 30 * MIB + threads * 12 * KIB // 5, capability, rates=rates)
 
 
 def _apple(gibibytes: int) -> Card:
@@ -82,7 +82,7 @@ def _local() -> Card:
         raise UsageError("`--gpu local` found no NVIDIA driver: name a card, or give --gpu-memory")
     gpu = max(gpus, key=lambda gpu: gpu.free)
     like = _BY_NAME.get(_plain(gpu.name)) or of_size(gpu.total, "cuda")
-    return Card(f"{gpu.name}'s free memory", gpu.free, like.context, gpu.capability)
+    return Card(f"{gpu.name}'s free memory", gpu.free, like.context, gpu.capability, rates=like.rates)
 
 
 def of_size(memory: int, device: str) -> Card:

@@ -8,10 +8,10 @@ from typing import get_args
 
 import psutil
 
-from torchdoctor.planning import attribution, cards, replay
+from torchdoctor.planning import attribution, cards, replay, timing
 from torchdoctor.records.allocations import Assumption, Confidence, Traced
 from torchdoctor.records.evidence import Evidence
-from torchdoctor.records.plan import Host, Plan
+from torchdoctor.records.plan import Host, Plan, StepTime
 from torchdoctor.records.reasons import Reason
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import MIB, format_size
@@ -26,11 +26,13 @@ def of(plan: Plan, traced: Traced) -> Plan:
     bounded = replay.replay_on(log, card) if card else None
     played = bounded if bounded and bounded.refused is None else replay.replay(log, traced.device)
     context = (card or cards.of_size(played.peak_reserved, traced.device)).context
-    assumptions = (*_of_the_trace(traced), *_of_the_model(plan, traced, context))
+    time = None if unknown_part(traced) else timing.of(traced, card, plan.scenario)
+    assumptions = (*_of_the_trace(traced), *_of_the_model(plan, traced, context), *_of_the_time(plan, time))
     plan = replace(
         plan,
         memory=replace(attribution.memory_of(log, played, context), device=traced.device),
         reason=unknown_part(traced),
+        time=time,
         inputs=traced.inputs,
         batch=traced.batch,
         parameters=traced.parameters,
@@ -90,6 +92,12 @@ def _growth(traced: Traced) -> Iterator[Assumption]:
 
 
 def _of_the_model(plan: Plan, traced: Traced, context: int) -> Iterator[Assumption]:
+    context_length = (traced.length or 0) + (plan.scenario.generate or 0)
+    if traced.most_positions and context_length > traced.most_positions:
+        yield Assumption(
+            f"a context of {context_length:,} is past the {traced.most_positions:,} positions of its configuration",
+            "low",
+        )
     if any(given.source == "guess" for given in plan.given):
         yield Assumption("sizes were guessed, so this is not your own step: give --init and --input", "low")
     if traced.device == "cpu":
@@ -98,8 +106,19 @@ def _of_the_model(plan: Plan, traced: Traced, context: int) -> Iterator[Assumpti
         yield Assumption("simulated: Metal's allocator and kernels are not modelled, nor compared with a Mac", "low")
     else:
         major, minor = (plan.budget or cards.of_size(0, "cuda")).capability
-        yield Assumption(f"simulated: eager mode, compute capability {major}.{minor}, the allocator's default settings")
-        yield Assumption(f"the CUDA context takes about {context // MIB} MiB, and nothing else uses the card")
+        allocator = "`expandable_segments`" if traced.log.expandable else "the allocator's default settings"
+        yield Assumption(f"simulated: eager mode, compute capability {major}.{minor}, {allocator}")
+        yield of_context(context)
+
+
+def of_context(size: int) -> Assumption:
+    return Assumption(f"the CUDA context takes about {size // MIB} MiB, and nothing else uses the card")
+
+
+def _of_the_time(plan: Plan, time: StepTime | None) -> Iterator[Assumption]:
+    if time:
+        left_out = "loading the data" + " and the traffic between cards" * (plan.scenario.gpus > 1)
+        yield Assumption(f"the time is an estimate that leaves out {left_out}: {timing.ERROR}")
 
 
 def _smallest_cards(traced: Traced, played: replay.Replay) -> tuple[Card, ...]:

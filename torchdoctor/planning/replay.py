@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from torchdoctor.planning.allocator import CachingAllocator, ExactAllocator, OutOfMemory, Piece
+from torchdoctor.planning.allocator import CachingAllocator, ExactAllocator, ExpandableAllocator, OutOfMemory, Piece
 from torchdoctor.records.allocations import EMPTY_CACHE, AllocationLog
 from torchdoctor.records.scenario import Card
 
@@ -26,7 +26,9 @@ class Replay:
 
 
 def replay(log: AllocationLog, device: str, capacity: int | None = None) -> Replay:
-    allocator = (CachingAllocator if device == "cuda" else ExactAllocator)(capacity)
+    allocator = (ExactAllocator if device != "cuda" else ExpandableAllocator if log.expandable else CachingAllocator)(
+        capacity
+    )
     result, blocks = Replay(), log.blocks
     pieces: dict[int, Piece] = {}
     for event in log.events:

@@ -35,6 +35,34 @@ class AllocationLog:
     events: tuple[int, ...]
     operations: tuple[Operation, ...] = ()
     phases: tuple[Phase, ...] = ()
+    expandable: bool = False  # the allocator's `expandable_segments`
+
+
+KernelKind = Literal["product", "convolution", "transposing", "grouped", "attention", "stream", "reduce"]
+Precision = Literal["float32", "tf32", "half"]
+
+
+class Kernel(NamedTuple):
+    """A `transposing` one is a convolution whose channels do not come last."""
+
+    kind: KernelKind
+    moved: int  # bytes
+    operations: int = 0
+    precision: Precision = "float32"
+
+
+class Pass(NamedTuple):
+    kernels: tuple[Kernel, ...]
+    times: float = 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one step asks of a card, and what it gets through on that card."""
+
+    passes: tuple[Pass, ...]
+    samples: int | None = None
+    tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -60,3 +88,9 @@ class Traced(Observation):
     inputs: tuple[str, ...] = ()
     checkpointing: str | None = None  # the code that `--checkpointing` stood for
     most_samples: int | None = None  # in the script's data set
+    work: Work | None = None  # None where its time cannot be estimated, or is not wanted
+    length: int | None = None  # of the prompt, under `--generate`
+    most_positions: int | None = None  # that the model's configuration allows
+    is_pretrained: bool = False
+    is_quantised: bool = False
+    has_adapters: bool = False

@@ -42,6 +42,10 @@ class Options:
     steps_chosen: bool = False
     drafts: tuple[tuple[str, bytes], ...] | None = None  # while fixes are tried: files, and what to read for each
 
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.card and self.card.rates)
+
     def of(self, model: "Target") -> "Options":
         """With that model's preset, where no flag overrides it."""
         matching = (p for p in self.presets if p.file == os.path.realpath(model.file) and p.name in (model.name, None))

@@ -1,6 +1,8 @@
 """The result of `memplan`, with all that a reporter needs. Sizes are bytes on one device."""
 
+import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 from torchdoctor.records.allocations import Assumption, Confidence, PhaseName
 from torchdoctor.records.common import Operation, Span
@@ -83,6 +85,17 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class StepTime:
+    """An estimate. Under `--generate`, a step is the prefill and every new token."""
+
+    seconds: float
+    bound: Literal["compute", "memory", "launches"]
+    samples_per_second: float | None = None  # over all the cards
+    tokens_per_second: float | None = None
+    epoch_seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class Remedy:
     """A change that was seen to make the model fit."""
 
@@ -91,6 +104,8 @@ class Remedy:
     code: str
     needed: int
     by_formula: bool = False
+    saves: int = 0
+    time_ratio: float | None = None  # of a sample, against the plan's own
 
 
 @dataclass(frozen=True)
@@ -118,6 +133,8 @@ class Plan:
     short_by: int | None = None
     runs_out: Request | None = None
     max_batch: int | None = None  # 0 when not even one sample fits
+    max_context: int | None = None  # under `--generate`: the prompt and the new tokens
+    time: StepTime | None = None
     remedies: tuple[Remedy, ...] = ()  # the least intrusive first
     tried: tuple[str, ...] = ()  # the changes that were not enough
     cards: tuple[Card, ...] = ()  # with no budget: the smallest that fit
@@ -137,3 +154,14 @@ class PlanReport:
     exit_status: int
     report: Report = _UNJUDGED  # the same as findings, for the CI formats
     detail: Detail = "normal"
+    is_survey: bool = False  # `--gpu all`: each target has a plan for each card
+
+    @property
+    def deciding(self) -> tuple[Plan, ...]:
+        """In a survey, a target is judged by the first card that it fits, or else by the one that it comes nearest."""
+        if not self.is_survey:
+            return self.plans
+        targets = itertools.groupby(self.plans, lambda plan: (plan.file, plan.target))
+        return tuple(
+            min(plans, key=lambda plan: (not plan.fits, not plan.memory, plan.short_by or 0)) for _, plans in targets
+        )

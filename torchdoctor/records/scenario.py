@@ -1,13 +1,16 @@
 """What `memplan` is asked: how the model would be trained, and on which card."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 STEPS = 2  # of the default loop: the optimizer's state is there only from the second
 SCRIPT_STEPS = 5
 FLOAT_TYPES = ("float32", "bfloat16", "float16", "float64")
 AUTOCAST_TYPES = ("bfloat16", "float16")
-OPTIMIZERS = ("adamw", "adamw-fused", "adam", "sgd", "sgd-momentum", "adafactor", "rmsprop", "adagrad")
-STRATEGIES = ("ddp", "fsdp")
+OPTIMIZERS = ("adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "adafactor", "rmsprop", "adagrad")
+STRATEGIES = ("ddp", "fsdp", "zero1", "zero2", "zero3", "tp")
+QUANTISATIONS = ("nf4", "int8")
+OFFLOADS = ("optimizer", "parameters")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,21 @@ class Scenario:
     inference: bool = False
     gpus: int = 1
     strategy: str = "ddp"
+    lora: int | None = None  # the adapters' rank
+    lora_targets: str | None = None
+    quantize: str | None = None
+    generate: int | None = None  # new tokens
+    offload: str | None = None
+    expandable_segments: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return not (self.inference or self.generate)
+
+    @property
+    def shards_weights(self) -> bool:
+        """So that each block gathers them before it runs."""
+        return self.strategy in ("fsdp", "zero3") or self.offload == "parameters"
 
     def flags(self, beyond: "Scenario | None" = None) -> str:
         """The command line that turns `beyond` into this."""
@@ -36,6 +54,17 @@ AS_WRITTEN = Scenario()
 
 
 @dataclass(frozen=True)
+class Rates:
+    """From a card's data sheet: dense TFLOP/s, and GB/s. 16-bit products accumulate in float32."""
+
+    float32: float
+    tf32: float
+    half: float
+    bandwidth: float
+    kind: Literal["desktop", "server", "low-power"]
+
+
+@dataclass(frozen=True)
 class Card:
     """A memory budget. The context is what the driver and CUDA's libraries take out of it."""
 
@@ -44,3 +73,4 @@ class Card:
     context: int
     capability: tuple[int, int] = (8, 0)
     device: str = "cuda"
+    rates: Rates | None = None

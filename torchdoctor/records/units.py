@@ -16,6 +16,18 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def format_seconds(seconds: float) -> str:
+    for unit, name, least in (3600, "h", 2), (60, "min", 2), (1, "s", 1), (1e-3, "ms", 0):
+        if seconds >= least * unit:
+            return f"{roughly(seconds / unit)} {name}"
+    return "no time"
+
+
+def roughly(number: float) -> str:
+    """To two figures, as suits an estimate."""
+    return f"{float(f'{number:.2g}'):,.10g}"
+
+
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text)
     if not match:

@@ -19,7 +19,7 @@ def write(report: PlanReport, stream: TextIO, **more: Any) -> None:
 
 
 def _plan(plan: Plan) -> dict[str, Any]:
-    memory, budget, host = plan.memory, plan.budget, plan.host
+    memory, budget, host, time = plan.memory, plan.budget, plan.host, plan.time
     return {
         "target": plan.target,
         "file": plan.file and shown(plan.file),
@@ -40,8 +40,22 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "short_by_bytes": plan.short_by,
         "runs_out": _request(plan.runs_out),
         "max_batch": plan.max_batch,
+        "max_context": plan.max_context,
+        "step_seconds": time and time.seconds,
+        "bound_by": time and time.bound,
+        "samples_per_second": time and time.samples_per_second,
+        "tokens_per_second": time and time.tokens_per_second,
+        "epoch_seconds": time and time.epoch_seconds,
         "remedies": [
-            {"change": r.title, "flags": r.flags, "code": r.code, "needed_bytes": r.needed, "by_formula": r.by_formula}
+            {
+                "change": r.title,
+                "flags": r.flags,
+                "code": r.code,
+                "needed_bytes": r.needed,
+                "by_formula": r.by_formula,
+                "saved_bytes": r.saves,
+                "time_ratio": r.time_ratio,
+            }
             for r in plan.remedies
         ],
         "not_enough": plan.tried,

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import TextIO
 
@@ -14,7 +14,7 @@ from rich.text import Text
 from torchdoctor.records.common import Span
 from torchdoctor.records.plan import Memory, Moment, Plan, PlanReport, Request
 from torchdoctor.records.units import count_of, format_size
-from torchdoctor.reporters import reasons, vitals
+from torchdoctor.reporters import plan_words, reasons, vitals
 from torchdoctor.reporters.console import console_for, print_hanging, printable, text
 from torchdoctor.source.paths import is_library, shown
 
@@ -31,16 +31,38 @@ def write(report: PlanReport, stream: TextIO) -> None:
     console = console_for(stream)
     if not report.plans:
         console.print(text(("nothing to plan: no model was found", "bold yellow")))
+    if report.is_survey:
+        return _print_surveys(report, console)
     if len(report.plans) > 1:
         _print_overview(report, console)
     for number, plan in enumerate(report.plans):
         if number:
             console.print()
         print_hanging(console, text(), text((plan.target, "bold"), " ", verdict(plan)))
-        for section in filter(None, map(list, _sections(plan))):
+        _print_sections(_sections(plan), console)
+    return None
+
+
+def _print_sections(sections: Iterable[Iterator[Row]], console: Console) -> None:
+    for section in filter(None, map(list, sections)):
+        console.print()
+        for heading, body in section:
+            print_hanging(console, text((f"  {heading:<12}", "dim")), body)
+
+
+def _print_surveys(report: PlanReport, console: Console) -> None:
+    for plan, rows in plan_words.surveys(report):
+        print_hanging(console, text(), text((plan.target, "bold"), " ", verdict(plan)))
+        if plan.memory:
             console.print()
-            for heading, body in section:
-                print_hanging(console, text((f"  {heading:<12}", "dim")), body)
+            widths = [max(map(len, column)) for column in zip(plan_words.CARD_HEADINGS, *rows, strict=True)]
+            for row in plan_words.CARD_HEADINGS, *rows:
+                cells = (
+                    cell.ljust(w) if n in (0, 2, 6) else cell.rjust(w)
+                    for n, (cell, w) in enumerate(zip(row, widths, strict=True))
+                )
+                console.print(text((f"  {'  '.join(cells)}".rstrip(), "" if row[2] == "yes" else "dim")))
+            _print_sections([_subject(plan), _assumptions(plan)], console)
 
 
 def _print_overview(report: PlanReport, console: Console) -> None:
@@ -97,13 +119,19 @@ def _answers(plan: Plan) -> Iterator[Row]:
     if plan.max_batch is not None:
         found = f"{plan.max_batch:,}, confirmed by a trace; leave a margin" if plan.max_batch else "not even 1 fits"
         yield "max batch", text(found)
+    if said := plan_words.context(plan):
+        yield "max context", text(said)
+    if said := plan_words.time(plan):
+        yield "time", text(said)
     if plan.budget is None and plan.memory and plan.device != "cpu" and not plan.reason:
         cards = ", ".join(f"{card.name} ({format_size(card.memory)})" for card in plan.cards)
         yield "fits on", text(cards or "none of the known cards; name one with --gpu to see what would make it fit")
-    if plan.host and plan.host.needed > plan.host.available:
-        needed, available = format_size(plan.host.needed), format_size(plan.host.available)
-        advice = "" if plan.device == "cpu" else '; build it under `with torch.device("meta")`, or on the device'
-        yield "host RAM", text((f"needs {needed}, and this machine has {available}", "yellow"), advice)
+    if said := plan_words.host(plan):
+        is_for_building = plan.device != "cpu" and not plan.scenario.offload
+        yield (
+            "host RAM",
+            text((said, "yellow"), '; build it under `with torch.device("meta")`, or on the device' * is_for_building),
+        )
 
 
 def _request(request: Request) -> Iterator[Text]:
@@ -124,9 +152,13 @@ def _place(at: Span) -> str:
 
 def _remedies(plan: Plan) -> Iterator[Row]:
     for rank, remedy in enumerate(plan.remedies, 1):
-        formula = ", by formula" if remedy.by_formula else ""
         heading = "would fit" if rank == 1 else ""
-        yield heading, text(f"{rank}. {format_size(remedy.needed):>10}  ", (remedy.title, "bold"), formula)
+        yield (
+            heading,
+            text(
+                f"{rank}. {format_size(remedy.needed):>10}  ", (remedy.title, "bold"), f": {plan_words.trade(remedy)}"
+            ),
+        )
         yield from (("", text(" " * 15, (line, "green"))) for line in remedy.code.splitlines())
         yield "", text(" " * 15, (remedy.flags, "dim"))
     if plan.fits is False and not plan.remedies and not plan.reason:

@@ -14,7 +14,7 @@ from torchdoctor.records.plan import PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.structure import Branch, ModuleTree
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import charts, plan_text, reasons, wording
+from torchdoctor.reporters import charts, plan_text, plan_words, reasons, wording
 from torchdoctor.reporters.console import printable
 from torchdoctor.source import places
 from torchdoctor.source.paths import shown
@@ -42,8 +42,12 @@ def fragment(report: Report | PlanReport) -> str:
 
 def _context(result: Report | PlanReport) -> dict[str, Any]:
     if isinstance(result, Report):
-        return {"report": result, "plans": None}
-    return {"report": result.report, "plans": result.plans}
+        return {"report": result, "plans": None, "surveys": []}
+    return {
+        "report": result.report,
+        "plans": result.deciding,
+        "surveys": list(plan_words.surveys(result)) if result.is_survey else [],
+    }
 
 
 @functools.cache
@@ -62,6 +66,7 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         version=__version__,
         wording=wording,
+        plan_words=plan_words,
         verdict=plan_text.verdict,
         step_chart=charts.step,
         series_of=_series_of,

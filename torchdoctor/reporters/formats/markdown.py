@@ -8,7 +8,7 @@ from typing import TextIO
 from torchdoctor.records.plan import Plan, PlanReport
 from torchdoctor.records.report import Finding, Report, TargetReport
 from torchdoctor.records.units import format_size
-from torchdoctor.reporters import plan_text, reasons, wording
+from torchdoctor.reporters import plan_text, plan_words, reasons, wording
 from torchdoctor.reporters.console import printable
 from torchdoctor.reporters.formats import text
 from torchdoctor.source import places
@@ -30,7 +30,12 @@ def write(report: Report, stream: TextIO) -> None:
 
 def write_plans(plans: PlanReport, stream: TextIO) -> None:
     blocks = ["## torchdoctor memplan" + ("" if plans.plans else ": no model was found")]
-    blocks += [block for plan in plans.plans for block in _plan(plan)]
+    blocks += [block for plan in plans.deciding for block in _plan(plan)]
+    blocks += (
+        [_table(plan_words.CARD_HEADINGS, iter(rows)) for _, rows in plan_words.surveys(plans)]
+        if plans.is_survey
+        else []
+    )
     blocks += _findings(plans.report)
     print("\n\n".join(blocks), file=stream)
 
@@ -86,6 +91,8 @@ def _plan(plan: Plan) -> Iterator[str]:
         return
     facts = [f"{plan.parameters or 0:,} parameters", f"inputs: {', '.join(map(_code, plan.inputs)) or 'none'}"]
     facts += [f"largest batch that fits: {plan.max_batch:,}"] if plan.max_batch is not None else []
+    more = {"longest context": plan_words.context, "time": plan_words.time, "host RAM": plan_words.host}
+    facts += [f"{name}: {said}" for name, words in more.items() if (said := words(plan))]
     facts += [f"fits on: {', '.join(str(card.name) for card in plan.cards)}"] if plan.cards else []
     yield "\n".join(f"- {fact}" for fact in (*facts, f"confidence: {plan.confidence}"))
     parts = asdict(plan.memory.breakdown).items()
@@ -93,8 +100,8 @@ def _plan(plan: Plan) -> Iterator[str]:
     if shares := plan.memory.modules[:TOP]:
         yield _table(("Module", "Size"), ((_cell(s.path or plan.target), format_size(s.size)) for s in shares))
     if plan.remedies:
-        rows = ((_prose(r.title), format_size(r.needed), _cell(r.flags)) for r in plan.remedies)
-        yield _table(("Would fit with", "Needs", "Flags"), rows)
+        rows = ((_prose(r.title), format_size(r.needed), plan_words.trade(r), _cell(r.flags)) for r in plan.remedies)
+        yield _table(("Would fit with", "Needs", "Trade", "Flags"), rows)
     yield "\n".join(f"- assumes: {_prose(reasons.words(assumption))}" for assumption in plan.assumptions)
 
 

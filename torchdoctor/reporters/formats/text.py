@@ -51,7 +51,7 @@ def write(report: Report, stream: TextIO) -> None:
 def write_plans(plans: PlanReport, stream: TextIO) -> None:
     console = console_for(stream)
     if plans.detail == "quiet" and plans.plans:
-        for plan in plans.plans:
+        for plan in plans.deciding:
             print_hanging(console, text(), text((plan.target, "bold"), " ", plan_text.verdict(plan)))
     else:
         plan_text.write(plans, stream)

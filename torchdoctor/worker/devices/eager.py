@@ -16,6 +16,8 @@ from torchdoctor.worker.tracing import sites
 
 _saved: dict[Any, nn.Module] = {}
 
+_COMPILE = "`torch.compile`"
+
 
 def install() -> None:
     compat.disable_torchscript()
@@ -35,6 +37,7 @@ def _say(compiler: str, subject: Any) -> None:
     if isinstance(subject, nn.Module) or sites.is_users(
         getattr(getattr(subject, "__code__", None), "co_filename", "<")
     ):
+        machine.has_compiled |= compiler == _COMPILE
         channel.send(Remark(f"{compiler} was left out and the code ran eagerly: whether it compiles was not checked"))
 
 
@@ -54,7 +57,7 @@ def _replace_compile() -> None:
     def compile_nothing(model: Any = None, **_: Any) -> Any:
         if model is None:
             return compile_nothing
-        _say("`torch.compile`", model)
+        _say(_COMPILE, model)
         if machine.retarget or not isinstance(model, nn.Module):
             return model
         # A script may count on the wrapper: on `_orig_mod`, and on the prefix that it gives a checkpoint's keys.
@@ -62,7 +65,7 @@ def _replace_compile() -> None:
         return real(model, backend="eager")
 
     patches.replace(torch, compile=compile_nothing)
-    patches.replace(nn.Module, compile=lambda self, *args, **kwargs: _say("`torch.compile`", self))
+    patches.replace(nn.Module, compile=lambda self, *args, **kwargs: _say(_COMPILE, self))
 
 
 _Scripted = torch.jit.ScriptModule

@@ -54,6 +54,7 @@ class Machine:
         self.simulated = False
         self.retarget = False
         self.stands_in = False  # the code never names this accelerator, so it answers for the one that is named
+        self.has_compiled = False  # the user's code has called `torch.compile`
         self.count = 1
         self.name = "simulated GPU"
         self.memory = 16 * GIB

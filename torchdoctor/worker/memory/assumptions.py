@@ -48,6 +48,11 @@ class Assumptions(Observer):
 
     def assumptions(self) -> Iterator[Assumption]:
         yield from filter(None, (_WEAK.get((machine.kind, seen)) for seen in self._seen))
+        if machine.has_compiled:
+            yield Assumption(
+                "`torch.compile` was left out: it usually saves memory and time, so take these as upper bounds",
+                "medium",
+            )
         groups: dict[str, list[Guess]] = {}
         for guess in weightless.values_guessed[self._earlier_guesses :]:
             in_forward = guess.origin is not None and guess.origin.in_forward

@@ -1,52 +1,111 @@
-"""Trace a model under the default loop."""
+"""Trace a model under the default loop, or as it generates."""
 
+import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from torchdoctor.records.allocations import Traced
+from torchdoctor.records.allocations import Assumption, Pass, Traced, Work
 from torchdoctor.records.reasons import CannotPlan
 from torchdoctor.records.scenario import Scenario
+from torchdoctor.records.units import MIB, format_size
 from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import machine
-from torchdoctor.worker.memory import transforms, workload
+from torchdoctor.worker.memory import generation, transforms, workload
 from torchdoctor.worker.memory.assumptions import Assumptions
-from torchdoctor.worker.memory.transforms import parallel
+from torchdoctor.worker.memory.transforms import adapters, parallel, tensor_parallel
 from torchdoctor.worker.subject import axes
 from torchdoctor.worker.subject.capacity import weight_bytes
 from torchdoctor.worker.subject.inputs import Inputs
-from torchdoctor.worker.tracing import holdings
+from torchdoctor.worker.tracing import holdings, layers
 from torchdoctor.worker.tracing.tracer import tracer
+from torchdoctor.worker.weightless.cuda.quantised import Packed
 from torchdoctor.worker.weightless.recorder import Recorder
+from torchdoctor.worker.weightless.work import kernels
+
+LARGE_OUTPUT = 64 * MIB
 
 
-def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int) -> Traced:
+def trace(model: nn.Module, inputs: Inputs, scenario: Scenario, steps: int, is_timed: bool = False) -> Traced:
     """The inputs have been through `axes.located`."""
-    host_bytes, batch = weight_bytes(model), scenario.batch or axes.batch_of(inputs)
-    inputs, code = _resized(inputs, scenario), transforms.apply(model, scenario)
-    count, size = weigh([model])
-    assumptions, recorder = list(workload.assumptions(scenario, steps, batch)), Recorder()
-    is_sharded = scenario.gpus > 1 and scenario.strategy == "fsdp"
-    if is_sharded:
-        assumptions.append(parallel.shard(model, scenario.gpus, recorder))
-    model.to(machine.kind)
+    batch, recorder = scenario.batch or axes.batch_of(inputs), Recorder()
+    assumptions = [] if scenario.generate else list(workload.assumptions(scenario, steps, batch))
+    host_bytes, inputs = (
+        weight_bytes(model),
+        _resized(generation.prompt_of(inputs) if scenario.generate else inputs, scenario),
+    )
+    code = transforms.apply(model, scenario, assumptions.append)
+    (count, size), is_quantised = weigh([model]), adapters.is_quantised(model)
+    _spread(model, scenario, recorder, assumptions.append)
     gc.collect()
-    with recorder.recording(), tracer.watching(Assumptions()) as implied:
+    with recorder.recording(), tracer.watching(Assumptions()) as implied, timing(is_timed):
         recorder.adopt(_in_moving_order(model))
-        if scenario.gpus > 1 and not is_sharded and not scenario.inference:
+        if scenario.gpus > 1 and scenario.strategy == "ddp" and scenario.trains and not scenario.offload:
             assumptions.append(parallel.replicate(model, recorder))
         on_device = inputs.changed(_moved)
         with channel.tolerating() as failed:
-            workload.run(model, lambda: on_device.changed(_aliased), scenario, steps, recorder)
+            if scenario.generate:
+                generation.run(model, on_device, scenario, recorder, assumptions.append)
+            elif (
+                kept := workload.run(model, lambda: on_device.changed(_aliased), scenario, steps, recorder)
+            ) > LARGE_OUTPUT:
+                assumptions.append(
+                    Assumption(f"a loop that holds the output through backward needs up to {format_size(kept)} more")
+                )
         stopped = failures.reason(failed.pop()) if failed else None
-        log = recorder.log([model])
+        log = replace(recorder.log([model]), expandable=scenario.expandable_segments)
     assumptions += implied.assumptions()
-    traced = Traced(machine.kind, log, count, size, host_bytes, tuple(assumptions), implied.saw_bfloat16)
-    return replace(traced, stopped=stopped, batch=batch, inputs=inputs.describe(), checkpointing=code)
+    host_bytes = recorder.host_peak() * scenario.gpus if scenario.offload else size if is_quantised else host_bytes
+    length = axes.length_of(inputs) if inputs.lead is not None and not inputs.lead.is_floating_point() else None
+    work = None if scenario.offload else work_of(kernels.passes, batch, scenario.generate or length)
+    return replace(
+        with_traits(
+            Traced(machine.kind, log, count, size, host_bytes, tuple(assumptions), implied.saw_bfloat16), [model]
+        ),
+        stopped=stopped,
+        batch=batch,
+        inputs=inputs.describe(),
+        checkpointing=code,
+        work=work,
+        length=axes.length_of(inputs) if scenario.generate else None,
+    )
+
+
+def _spread(model: nn.Module, scenario: Scenario, recorder: Recorder, assume: Callable[[Assumption], None]) -> None:
+    """Leave this rank's part of it on the device."""
+    if scenario.strategy == "tp":
+        assume(tensor_parallel.split(model, scenario.gpus))
+    if scenario.shards_weights:
+        assume(parallel.shard(model, scenario.gpus, scenario.offload == "parameters", recorder))
+    if scenario.offload != "parameters":
+        model.to(machine.kind)
+
+
+@contextlib.contextmanager
+def timing(is_wanted: bool) -> Iterator[None]:
+    kernels.is_on = is_wanted and machine.kind == "cuda"
+    with tracer.watching(kernels) if kernels.is_on else contextlib.nullcontext():
+        yield
+
+
+def work_of(passes: Sequence[Pass], samples: int | None, tokens_each: int | None) -> Work | None:
+    tokens = samples * tokens_each if samples and tokens_each else None
+    return Work(tuple(passes), samples, tokens) if passes and not kernels.has_unknown_kernels else None
+
+
+def with_traits(traced: Traced, models: list[nn.Module]) -> Traced:
+    """What the choice of remedies rests on."""
+    parts = [part for model in models for part in model.modules()]
+    return replace(
+        traced,
+        is_pretrained=any(hasattr(part, "from_pretrained") or layers.is_loaded(part) for part in parts),
+        is_quantised=any(map(adapters.is_quantised, models)),
+        has_adapters=any(hasattr(part, "lora_A") for part in parts),  # peft's name too
+    )
 
 
 def _resized(inputs: Inputs, scenario: Scenario) -> Inputs:
@@ -69,7 +128,10 @@ def _resized(inputs: Inputs, scenario: Scenario) -> Inputs:
 def weigh(models: list[nn.Module]) -> tuple[int, int]:
     """The number of parameters, and their bytes."""
     weights = {id(w): w for model in models for w in model.parameters() if not nn.parameter.is_lazy(w)}.values()
-    return sum(weight.numel() for weight in weights), sum(weight.numel() * weight.element_size() for weight in weights)
+    packed = [layer for model in models for layer in model.modules() if isinstance(layer, Packed)]
+    count = sum(each.in_features * each.out_features - each.weight.numel() for each in packed)
+    size = sum(weight.numel() * weight.element_size() for weight in (*weights, *(each.scales for each in packed)))
+    return count + sum(weight.numel() for weight in weights), size
 
 
 def _in_moving_order(module: nn.Module) -> Iterator[torch.Tensor]:

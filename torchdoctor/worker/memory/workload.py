@@ -10,27 +10,45 @@ from torchdoctor.records.allocations import Assumption
 from torchdoctor.records.scenario import STEPS, Scenario
 from torchdoctor.records.units import count_of
 from torchdoctor.worker.memory import optimizers
+from torchdoctor.worker.memory.transforms import partitioned
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.subject.step import Step, outputs_in
 from torchdoctor.worker.weightless.recorder import Recorder
+from torchdoctor.worker.weightless.work import kernels
 
 MICRO_BATCHES = 2  # each later one repeats the second
 
 
-def run(model: nn.Module, batch: Callable[[], Inputs], scenario: Scenario, steps: int, recorder: Recorder) -> None:
+def run(model: nn.Module, batch: Callable[[], Inputs], scenario: Scenario, steps: int, recorder: Recorder) -> int:
+    """Gives the size of the output that it drops."""
+    dropped = 0
     model.train(not scenario.inference)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = optimizers.make(scenario.optimizer, weights) if weights and not scenario.inference else None
+    optimizer = _optimizer(weights, scenario, recorder) if weights and not scenario.inference else None
     for _ in range(steps):
-        for _ in range(min(scenario.accumulate, MICRO_BATCHES)):
+        kernels.passes.clear()  # the last step is the steady one
+        for part in range(min(scenario.accumulate, MICRO_BATCHES)):
             with torch.set_grad_enabled(not scenario.inference):
                 loss_of = (lambda _: None) if scenario.inference else _loss_of
-                Step(model, batch(), loss_of, scenario.autocast).backward(keep_outputs=False)
+                step = Step(model, batch(), loss_of, scenario.autocast)
+                dropped = sum(each.numel() * each.element_size() for each in step.outputs[:2] if each.requires_grad)
+                step.backward(keep_outputs=False)
+                del step
+            if scenario.accumulate > 1:
+                kernels.end_pass(scenario.accumulate - 1 if part else 1)
         if optimizer:
             optimizer.step()
             optimizer.zero_grad()
         else:
             recorder.end_step()
+        kernels.end_pass()
+    return dropped
+
+
+def _optimizer(weights: list[torch.Tensor], scenario: Scenario, recorder: Recorder) -> torch.optim.Optimizer:
+    if partitioned.is_wanted(scenario):
+        return partitioned.Partitioned(weights, scenario, recorder)
+    return optimizers.make(scenario.optimizer, weights)
 
 
 def _loss_of(output: Any) -> torch.Tensor | None:
@@ -53,6 +71,8 @@ def assumptions(scenario: Scenario, steps: int, batch: int | None) -> Iterator[A
         f"{count_of(steps, 'step')} of {optimizers.title(scenario.optimizer)}; the loss is the model's own, else "
         "`output.float().square().mean()`; the output is dropped before backward; `zero_grad()` follows the step"
     )
+    if partitioned.is_wanted(scenario):
+        yield partitioned.assumption(scenario)
     if steps < STEPS:
         yield Assumption("one step is too few to hold the optimizer's state and the activations together", "low")
     if scenario.accumulate > 1 and batch:

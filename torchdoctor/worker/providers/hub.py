@@ -8,6 +8,7 @@ from torch import nn
 
 from torchdoctor.records.allocations import Assumption
 from torchdoctor.records.reasons import CannotPlan
+from torchdoctor.worker.subject import linear_layers
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import layers, sites
 
@@ -20,15 +21,30 @@ def build(file: str, overrides: dict[str, Any]) -> tuple[nn.Module, Assumption]:
 
     config = transformers.AutoConfig.from_pretrained(file, trust_remote_code=False, local_files_only=True, **overrides)
     dtype = config.dtype if isinstance(config.dtype, torch.dtype) else getattr(torch, config.dtype or "float32")
-    kind = _class_for(config)
+    kind, quantisation = _class_for(config), vars(config).pop("quantization_config", None)
     sites.adopt(inspect.getfile(kind))
-    model = kind._from_config(config, dtype=dtype)
+    is_flash = "flash" in (config._attn_implementation or "")  # a package of its own, which allocates as torch's does
+    model = kind._from_config(config, dtype=dtype, **{"attn_implementation": "sdpa"} if is_flash else {})
     layers.name_layers(model)
-    return model, Assumption(f"`{kind.__name__}` with every weight trainable, built in the config's {dtype}")
+    built = f"`{kind.__name__}`, built in the config's {dtype}"
+    if not quantisation:
+        return model, Assumption(built)
+    scheme = linear_layers.quantise_as_configured(model, quantisation)
+    is_exact = scheme.name in ("nf4", "int8")
+    how = f"{built}, with its `quantization_config` of {scheme.name}" + ", whose kernels are taken to be nf4's" * (
+        not is_exact
+    )
+    return model, Assumption(how, "high" if is_exact else "medium")
 
 
-def inputs_for(model: Any) -> Inputs:
-    return Inputs.of(model, (), _inputs(model, model.config))
+def positions_of(model: Any) -> int | None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions and positions - 2 * (positions % 8 == 2)  # RoBERTa's first two positions are padding
+
+
+def inputs_for(model: Any, spare: int = 0) -> Inputs:
+    """`spare` positions are left for new tokens."""
+    return Inputs.of(model, (), _inputs(model, model.config, spare))
 
 
 def _class_for(config: Any) -> Any:
@@ -39,12 +55,10 @@ def _class_for(config: Any) -> Any:
     return next(filter(None, named), None) or next(filter(None, usual))
 
 
-def _inputs(model: Any, config: Any) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, config: Any, spare: int) -> dict[str, torch.Tensor]:
     name, accepted = type(model).__name__, inspect.signature(model.forward).parameters
     if model.main_input_name == "input_ids":
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 512
-        usable = positions - 2 * (positions % 8 == 2)  # RoBERTa's first two positions are padding
-        ids = torch.randint(5, 10, (1, min(usable, LONGEST_DEFAULT)))
+        ids = torch.randint(5, 10, (1, max(min((positions_of(model) or 512) - spare, LONGEST_DEFAULT), 1)))
         inputs = {"input_ids": ids}
         if "labels" in accepted and not name.endswith(("Classification", "Choice", "PreTraining", "Answering")):
             return {**inputs, "labels": ids}

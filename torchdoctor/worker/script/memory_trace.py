@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from torchdoctor.records.allocations import Assumption, Traced
+from torchdoctor.records.allocations import Assumption, Pass, Traced, Work
 from torchdoctor.records.job import Job
 from torchdoctor.records.reasons import CannotPlan, Gap, Reason
 from torchdoctor.records.scenario import STEPS, Scenario
@@ -27,9 +28,11 @@ from torchdoctor.worker.script import endings, execution, want_of_data
 from torchdoctor.worker.script.stand_ins import asking
 from torchdoctor.worker.script.updates import Update, Updates, parameters_of
 from torchdoctor.worker.subject.step import autocast_to
+from torchdoctor.worker.tracing.containers import tensors_within
 from torchdoctor.worker.tracing.storages import ledger
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 from torchdoctor.worker.weightless.recorder import Recorder
+from torchdoctor.worker.weightless.work import kernels
 
 STEPS_PER_EPOCH = 3  # then validation, if there is any, and the next epoch
 PREDICTIONS_PER_PASS = 3
@@ -49,6 +52,8 @@ class ScriptTrace(Observer):
         self._code: str | None = None
         self._stopped: Reason | None = None
         self._batch: tuple[int | None, int | None] = None, None
+        self._length: int | None = None  # of the ids in the latest forward that trains
+        self._steps: list[tuple[Pass, int]] = []  # each with its backward passes
 
     def run(self) -> NoReturn:
         self._updates.install()
@@ -58,7 +63,12 @@ class ScriptTrace(Observer):
             parallel.act_as_first_rank(self._scenario.gpus, self._recorder, self._assumptions.append)
         if self._scenario.optimizer or self._scenario.accumulate > 1:
             _change_optimizers(self._scenario)
-        with self._recorder.recording(), tracer.watching(self._implied), tracer.watching(self):
+        with (
+            self._recorder.recording(),
+            tracer.watching(self._implied),
+            tracer.watching(self),
+            tracing.timing(self._job.options.is_timed),
+        ):
             try:
                 execution.execute(self._job.target, self._job.script.arguments)
             except (Exception, SystemExit) as error:
@@ -69,6 +79,9 @@ class ScriptTrace(Observer):
         if tracer.running.modules or compat.in_backward() or not any(module is m for m in self._recorder.models):
             return
         self._forwards += 1
+        ids = (each for each in tensors_within((args, kwargs)) if each.dim() == 2 and each.dtype == torch.int64)
+        if torch.is_grad_enabled():
+            self._length = next((each.shape[1] for each in ids), None)
         if self._forwards - self._forwards_at_update > MOST_FORWARDS:
             stopped = f"the trace stopped after {MOST_FORWARDS:,} forwards with no optimizer step"
             self._assumptions.append(Assumption(stopped, "low", open_ended=bool(self._updates.optimizers)))
@@ -88,9 +101,15 @@ class ScriptTrace(Observer):
 
     def _change(self, model: nn.Module) -> None:
         scenario = self._scenario
-        code = transforms.apply(model, replace(scenario, checkpointing=scenario.checkpointing and not self._code))
-        self._code = self._code or code
-        if scenario.dtype:
+        remaining = replace(scenario, checkpointing=scenario.checkpointing and not self._code)
+        if len(self._changed) > 1:  # the first model to run is the one that is adapted
+            remaining = replace(remaining, lora=None, quantize=None)
+        old = set(model.parameters())
+        self._code = transforms.apply(model, remaining, self._assumptions.append) or self._code
+        for optimizer in self._updates.optimizers if remaining.lora else ():
+            _hand_over(optimizer, old, model)
+        if scenario.dtype or remaining.quantize:
+            del old
             self._recorder.restart()  # the user would convert it before moving it
         if scenario.dtype or scenario.autocast:
             model.forward = functools.partial(_in_other_precision, model.forward, scenario)
@@ -100,6 +119,8 @@ class ScriptTrace(Observer):
 
     def _updated(self, update: Update) -> None:
         self._forwards_at_update = self._forwards
+        kernels.end_pass()
+        self._steps += [(kernels.passes.pop(), self._backwards)] if kernels.passes else []
         if update.optimizer is None:
             self._recorder.end_step()
         if update.step >= self._job.options.steps:
@@ -126,7 +147,9 @@ class ScriptTrace(Observer):
     def _finish(self) -> NoReturn:
         models, scenario, (batch, samples) = self._recorder.models, self._scenario, self._batch
         with compat.functions_off():
-            log = self._recorder.log()
+            log = replace(
+                self._recorder.log(), expandable=scenario.expandable_segments or _asks_for_expandable_segments()
+            )
             is_used = any(device_of(weight) != HOST for model in models for weight in model.parameters())
         if not self._forwards and not self._updates.step:
             if missed := want_of_data.missed(None):
@@ -139,10 +162,23 @@ class ScriptTrace(Observer):
         assumptions = tuple(dict.fromkeys((*self._described(), *self._assumptions, *self._implied.assumptions())))
         sizes = *tracing.weigh(models), self._recorder.host_peak()
         traced = Traced(machine.kind, log, *sizes, assumptions, self._implied.saw_bfloat16)
+        traced = replace(tracing.with_traits(traced, models), work=self._work(batch))
         channel.send(
             replace(traced, stopped=self._stopped, batch=batch, most_samples=samples, checkpointing=self._code)
         )
         execution.end_job()
+
+    def _work(self, batch: int | None) -> Work | None:
+        """Of the shortest step after the first, since others may hold a validation. It takes one optimizer."""
+        steps = [(step, backwards - before) for (_, before), (step, backwards) in itertools.pairwise(self._steps)]
+        if not steps or len(self._updates.optimizers) > 1:
+            return None
+        step, backwards = min(steps, key=lambda pair: len(pair[0].kernels))
+        parts = self._scenario.accumulate
+        traced = min(parts, workload.MICRO_BATCHES)
+        return tracing.work_of(
+            [step._replace(times=parts / traced)], batch and batch * backwards // traced, self._length
+        )
 
     def _described(self) -> Iterator[Assumption]:
         if step := self._updates.step:
@@ -168,21 +204,40 @@ def _in_other_precision(forward: Callable[..., Any], scenario: Scenario, *args: 
     return output if getattr(output, "loss", None) is not None else compat.tree_map(cast(torch.float32), output)
 
 
+def _asks_for_expandable_segments() -> bool:
+    settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    return any("expandable_segments:True" in each.replace(" ", "") for each in settings)
+
+
+def _hand_over(optimizer: torch.optim.Optimizer, old: set[nn.Parameter], model: nn.Module) -> None:
+    """An optimizer of the model's weights becomes one of its adapters."""
+    if not old.isdisjoint(parameters_of(optimizer)):
+        for group in optimizer.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight not in old]
+        optimizer.param_groups[0]["params"] += [weight for weight in model.parameters() if weight.requires_grad]
+
+
 def _change_optimizers(scenario: Scenario) -> None:
     """The script keeps its own optimizer object, which schedulers hold too, but another may step in its place."""
 
     @patches.around(torch.optim.Optimizer, "__init__")
     def init(real_init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         real_init(optimizer, *args, **kwargs)
-        with patches.replace(torch.optim.Optimizer, __init__=real_init):
-            acting = optimizers.make(scenario.optimizer, parameters_of(optimizer)) if scenario.optimizer else optimizer
+
+        @functools.cache
+        def acting() -> torch.optim.Optimizer:
+            with patches.replace(torch.optim.Optimizer, __init__=real_init):
+                return (
+                    optimizers.make(scenario.optimizer, parameters_of(optimizer)) if scenario.optimizer else optimizer
+                )
+
         turns = itertools.cycle([False] * (min(scenario.accumulate, workload.MICRO_BATCHES) - 1) + [True])
         has_stepped = True
 
         def step(_: Any, closure: Any = None) -> Any:
             nonlocal has_stepped
             if has_stepped := next(turns):
-                return type(acting).step(acting, closure)
+                return type(acting()).step(acting(), closure)
             return closure and closure()
 
         def zero_grad(_: Any, *args: Any, **kwargs: Any) -> None:
@@ -227,9 +282,9 @@ class _Loaders:
             return real_next(batches)
 
     def _resize(self, loader: Any) -> tuple[int | None, int | None]:
-        if loader.batch_size is None:
+        if (own := loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)) is None:
             return None, None
         samples = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-        size = self._scenario.batch or loader.batch_size
+        size = self._scenario.batch or vars(loader).setdefault("_torchdoctor_batch", own)
         loader.batch_sampler.batch_size = -(-size // self._scenario.accumulate)
         return min(size, samples or size), samples

@@ -14,6 +14,7 @@ from torchdoctor.worker import channel
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.memory import tracing
+from torchdoctor.worker.memory.transforms import adapters
 from torchdoctor.worker.providers import flags, hub, project, resolution
 from torchdoctor.worker.providers.resolution import Broken, Resolver
 from torchdoctor.worker.script import stand_ins
@@ -72,18 +73,24 @@ def _trace_written(job: Job) -> Traced:
     subject = resolution.load(job, fits=False)
     subject.materialise()
     channel.stage("tracing")
-    return tracing.trace(subject.model, subject.given, job.scenario, job.options.steps)
+    return tracing.trace(subject.model, subject.given, job.scenario, job.options.steps, job.options.is_timed)
 
 
 def _trace_configured(job: Job) -> Traced:
     call = reading.parse_arguments(job.options.init or "")
     overrides = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
     model, assumption = hub.build(job.target.file, overrides)
+    if adapters.is_quantised(model) and job.scenario.trains and not job.scenario.lora:
+        raise CannotPlan(
+            "its `quantization_config` makes weights that cannot train: add --lora, --inference or --generate"
+        )
     given = job.options.inputs
-    inputs = axes.located(model, flags.inputs(model, given) if given else hub.inputs_for(model))
+    inputs = axes.located(
+        model, flags.inputs(model, given) if given else hub.inputs_for(model, job.scenario.generate or 0)
+    )
     channel.stage("tracing")
-    traced = tracing.trace(model, inputs, job.scenario, job.options.steps)
-    return replace(traced, assumptions=(assumption, *traced.assumptions))
+    traced = tracing.trace(model, inputs, job.scenario, job.options.steps, job.options.is_timed)
+    return replace(traced, assumptions=(assumption, *traced.assumptions), most_positions=hub.positions_of(model))
 
 
 def trace_script(job: Job) -> None:

@@ -32,6 +32,7 @@ class Weightless:
     def __init__(self) -> None:
         self.allowance = 0  # bytes of real tensors that may be alive at once
         self.ceiling = math.inf  # holds the allowance down, whatever the loader would grant
+        self.only_sizes = False  # memory is being traced, and no value will be judged
         self.blanks_made = 0
         self.values_guessed: list[Guess] = []
         self._shapes: dict[Any, Any] = {}
@@ -50,7 +51,11 @@ class Weightless:
         self.values_guessed.append(Guess(origin, "integer" if is_integer else "value"))
 
     def _run(self, op: Op) -> Any:
-        if self.blanks_made and not op.info.ignores_values and any(facts(tensor).blank for _, tensor in op.inputs):
+        # The state of many small weights, such as adapters, would otherwise add up to gigabytes.
+        follows_inputs = not op.info.ignores_values or (
+            self.only_sizes and op.info.name == "zeros_like" and tracer.running.optimizer
+        )
+        if self.blanks_made and follows_inputs and any(facts(tensor).blank for _, tensor in op.inputs):
             return self._run_on_blanks(op)
         size = estimates.result_bytes(op)
         if size > ALWAYS_REAL and ledger.real_bytes + size > min(self.allowance, self.ceiling) and _is_ordinary(op):

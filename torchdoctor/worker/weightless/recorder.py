@@ -79,6 +79,15 @@ class Recorder(Observer):
             entry.made = position
         self._phases, self._backwards, self._kept = [Phase(0, self.step, "setup")], [], set()
 
+    @contextlib.contextmanager
+    def skipping(self) -> Iterator[None]:
+        """Of what is allocated in here, only what outlives it counts."""
+        start = len(self._events)
+        yield
+        for entry in self._events[start:]:
+            if entry and entry.made >= start and entry.freed is not None:
+                entry.size = 0
+
     def end_step(self) -> None:
         self.step += 1
 

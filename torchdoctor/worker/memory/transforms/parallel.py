@@ -65,10 +65,10 @@ def act_as_first_rank(gpus: int, recorder: Recorder, assume: Callable[[Assumptio
     patches.replace(nn.parallel.DistributedDataParallel, __init__=wrap, forward=lambda m, *a, **k: m.module(*a, **k))
 
 
-def shard(model: nn.Module, gpus: int, recorder: Recorder) -> Assumption:
+def shard(model: nn.Module, gpus: int, offload: bool, recorder: Recorder) -> Assumption:
     """FSDP2 itself, as rank 0 of a group whose collectives do nothing."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
     _follow_resizes(recorder)
     compat.join_fake_group(gpus)
@@ -76,9 +76,9 @@ def shard(model: nn.Module, gpus: int, recorder: Recorder) -> Assumption:
     units = [block for _, found in checkpointing.repeated(model) for block in found]
     units = units or [child for child in model.children() if compat.has_forward(type(child))]
     for unit in *units, model:
-        fully_shard(unit, mesh=mesh)
+        fully_shard(unit, mesh=mesh, offload_policy=CPUOffloadPolicy(False) if offload else OffloadPolicy())
     return Assumption(
         f"`fully_shard` wraps {len(units)} blocks and the model, traced as rank 0 of {gpus} on one stream; "
-        f"{_NO_NCCL}, and no GPU measurement confirms it",
+        f"{'its shards stay on the host; ' * offload}{_NO_NCCL}",
         "medium",
     )

@@ -15,7 +15,11 @@ from torch import nn
 from torchdoctor.records.progress import Remark
 from torchdoctor.records.stand_ins import MadeUp
 from torchdoctor.worker import channel, patches
+from torchdoctor.worker.devices.machine import HOST, machine
+from torchdoctor.worker.subject import linear_layers
 from torchdoctor.worker.tracing import layers
+from torchdoctor.worker.weightless.cuda.quantised import AdamW8bit
+from torchdoctor.worker.weightless.kernel import weightless
 
 Consent = Callable[[str, str, MadeUp], bool]  # told what is missing and what would stand in for it
 RANDOM = "random weights"
@@ -58,6 +62,8 @@ def install(consent: Consent = _remark, at_any_size: bool = False) -> None:
     patches.when_imported("timm.models._builder", functools.partial(_patch_timm, consent))
     patches.when_imported("transformers.configuration_utils", functools.partial(_patch_configs, consent, at_any_size))
     patches.when_imported("transformers.modeling_utils", functools.partial(_patch_models, consent))
+    patches.when_imported("transformers.trainer", _patch_trainer)
+    patches.when_imported("bitsandbytes.optim", _patch_8_bit_optimizers)
 
 
 def _patch_timm(consent: Consent, builder: Any) -> None:
@@ -119,23 +125,61 @@ def _patch_models(consent: Consent, module: Any) -> None:
     load = module.PreTrainedModel.from_pretrained.__func__
 
     def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        name = pretrained_model_name_or_path
-        try:
-            return load(kind, name, *args, **kwargs)
-        except OSError:
-            # Quantised layers would be of another kind.
-            if kwargs.get("quantization_config") or not consent(f"the weights of {name}", RANDOM, MadeUp.VALUES):
-                raise
+        name, quantisation = pretrained_model_name_or_path, kwargs.pop("quantization_config", None)
+        if not quantisation:  # quantising real weights takes a GPU
+            try:
+                return load(kind, name, *args, **kwargs)
+            except OSError:
+                if not consent(f"the weights of {name}", RANDOM, MadeUp.VALUES):
+                    raise
+        elif not consent(f"the weights of {name}", RANDOM, MadeUp.VALUES):
+            raise OSError(f"the weights of {name} cannot be quantised here")
         chosen = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype", "attn_implementation") if key in kwargs}
-        config = kwargs.pop("config", None)
+        config, device_map = kwargs.pop("config", None), kwargs.pop("device_map", None)
         own = {}
         if not isinstance(config, kind.config_class):
             config, _ = kind.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
         else:
             own = {key: value for key, value in kwargs.items() if key in inspect.signature(kind.__init__).parameters}
-        chosen = {key: value for key, value in chosen.items() if value != "auto"}
-        return layers.mark_loaded(
-            kind(config, *args, **own) if args else kind._from_config(config, **chosen, **own)
-        ).eval()
+        quantisation = vars(config).pop("quantization_config", None) or quantisation
+        chosen = {key: "sdpa" if "flash" in str(value) else value for key, value in chosen.items() if value != "auto"}
+        model = layers.mark_loaded(kind(config, *args, **own) if args else kind._from_config(config, **chosen, **own))
+        if quantisation:
+            _quantise(model, quantisation)
+        places = (
+            list(device_map.values()) if isinstance(device_map, dict) else [device_map or (quantisation and "auto")]
+        )
+        is_moved = machine.kind != HOST and any(str(place) not in ("None", "cpu", "meta", "disk") for place in places)
+        return (model.to(machine.kind) if is_moved else model).eval()
 
     patches.replace(module.PreTrainedModel, from_pretrained=classmethod(from_pretrained))
+
+
+def _quantise(model: Any, config: Any) -> None:
+    """peft reads the flag."""
+    if weightless.only_sizes:
+        linear_layers.quantise_as_configured(model, config)
+    else:
+        channel.send(Remark("quantised layers were run as frozen ones of full precision"))
+        for layer in linear_layers.all_but_the_head(model).values():
+            layer.requires_grad_(False)
+    model.is_loaded_in_4bit = True
+
+
+def _patch_8_bit_optimizers(module: Any) -> None:
+    """Their kernels need a GPU."""
+    names = (name for name in vars(module) if re.fullmatch(r"(Paged)?AdamW?8bit", name))
+    patches.replace(module, **dict.fromkeys(names, AdamW8bit))
+
+
+def _patch_trainer(module: Any) -> None:
+    choose = module.Trainer.get_optimizer_cls_and_kwargs
+
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> Any:
+        name = str(getattr(args.optim, "value", args.optim))
+        if not re.fullmatch(r"(paged_)?adamw_(bnb_)?(8|32)bit", name):
+            return choose(args, model)
+        options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        return (AdamW8bit, options) if "8bit" in name else (torch.optim.AdamW, options | {"fused": True})
+
+    patches.replace(module.Trainer, get_optimizer_cls_and_kwargs=staticmethod(get_optimizer_cls_and_kwargs))

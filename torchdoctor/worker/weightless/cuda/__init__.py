@@ -10,6 +10,7 @@ from torchdoctor.worker import compat
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
 from torchdoctor.worker.tracing.containers import tensors_in
 from torchdoctor.worker.weightless.cuda import attention, fused, recurrent
+from torchdoctor.worker.weightless.kernel import weightless
 
 _Choice = Callable[..., Any]  # it returns NotImplemented where CUDA would do as the CPU does
 _CUDA: dict[str, _Choice] = {
@@ -27,6 +28,7 @@ _MPS: dict[str, _Choice] = {"scaled_dot_product_attention": attention.unfused}
 
 def install() -> None:
     """At the dispatcher, which also catches the calls that torch makes from C++, and comes after autocast."""
+    weightless.only_sizes = True
     for name, choice in {"cuda": _CUDA, "mps": _MPS}.get(machine.kind, {}).items():
         compat.override_composite(name, functools.partial(_choose, choice))
 

@@ -14,6 +14,7 @@ from torchdoctor.records.units import rounded_up
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices.machine import machine
 from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.weightless import work
 from torchdoctor.worker.weightless.cuda.results import fill
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -96,7 +97,9 @@ class _Fused(torch.autograd.Function):
             return [compat.attention_by_parts(*wide, 0.0, causal, scale=scale, enable_gqa=True)[0]]
 
         fill([output], tensors_in((query, key, value, mask)), compute)
-        context.flash = flash
+        context.flash, context.operations = flash, 4 * query.numel() * key.shape[2] // (1 + causal)
+        moved = work.size_of(tensors_in((query, key, value, mask, output)))
+        work.kernels.note("attention", moved, context.operations, work.precision_of(query))
         context.save_for_backward(query, key, value, mask, output, statistics)
         return output
 
@@ -122,4 +125,6 @@ class _Fused(torch.autograd.Function):
                 rows = batch * heads * rounded_up(length, 64)
                 scratch += [floats(batch * heads * length), floats(rows * rounded_up(width, 64))]
             fill(results, [gradient, output])
+            moved = 2 * work.size_of((gradient, *results))  # it computes the scores again, and then four products
+            work.kernels.note("attention", moved, context.operations * 5 // 2, work.precision_of(query))
             return (*results, *[None] * (7 - len(results)))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchdoctor.worker import compat
 from torchdoctor.worker.tracing.containers import tensors_in
+from torchdoctor.worker.weightless import work
 from torchdoctor.worker.weightless.cuda.results import fill
 
 
@@ -32,6 +33,7 @@ class _RmsNorm(torch.autograd.Function):
             return [data * (squares + epsilon).rsqrt() * (1 if weight is None else weight)]
 
         fill([output], tensors_in((data, weight)), compute)
+        work.kernels.note("reduce", work.size_of((data, output)))
         context.save_for_backward(data, weight, scales)
         return output
 
@@ -42,4 +44,5 @@ class _RmsNorm(torch.autograd.Function):
             wanted = zip(inputs, context.needs_input_grad, strict=False)
             results = [torch.empty_like(tensor) if needed else None for tensor, needed in wanted]
             fill(tensors_in(results), tensors_in((gradient, *inputs)))
+            work.kernels.note("reduce", 3 * work.size_of([gradient]))
             return (*results, None, None)
