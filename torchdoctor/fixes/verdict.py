@@ -60,10 +60,15 @@ def shortfalls(before: State, after: State) -> Iterator[str]:
             yield f"`{old.name}` was no longer found"
         elif _is_less_complete(old, new):
             yield f"less of `{old.name}` could be checked"
-        elif old.status == "checked" and [g.values for g in old.given] != [g.values for g in new.given]:
+        elif old.status == "checked" and _assumed(old) != _assumed(new):
             yield f"`{old.name}` no longer ran with the same arguments and inputs"
         elif lost := {proof.quality for proof in old.proved} - {proof.quality for proof in new.proved}:
             yield f"`{min(lost)}` was no longer proved"
+
+
+def _assumed(target: TargetReport) -> list[tuple[str, ...]]:
+    """The file's own arguments may be what the mend changes."""
+    return [given.values for given in target.given if given.what == "input" or given.source == "guess"]
 
 
 def _is_less_complete(old: TargetReport, new: TargetReport) -> bool:

@@ -9,6 +9,7 @@ from torchdoctor.records.plan import StepTime
 from torchdoctor.records.scenario import Card, Rates, Scenario
 
 ERROR = "against published times, half are within 10%, and nine in ten within 30%"  # `make step-times`
+_ON_CUDNN = ("convolution", "transposing", "grouped")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Efficiency:
     grouped: float = 0.3
     transposes: float = 1.5  # further passes over a convolution's operands
     launch_microseconds: float = 12.0
+    convolution_launch_microseconds: float = 60.0  # cuDNN's descriptors and plan
 
 
 def of(traced: Traced, card: Card | None, scenario: Scenario, reached: Efficiency = Efficiency()) -> StepTime | None:
@@ -49,7 +51,10 @@ def _spent(one: Pass, rates: Rates, reached: Efficiency) -> dict[str, float]:
     costs = {kernel: _cost(kernel, rates, reached) for kernel in set(one.kernels)}
     spent, queued, done = {"compute": 0.0, "memory": 0.0, "launches": 0.0}, 0.0, 0.0
     for kernel in one.kernels:
-        (seconds, bound), queued = costs[kernel], queued + reached.launch_microseconds / 1e6
+        seconds, bound = costs[kernel]
+        queued += (
+            reached.convolution_launch_microseconds if kernel.kind in _ON_CUDNN else reached.launch_microseconds
+        ) / 1e6
         spent["launches"] += max(queued - done, 0)
         spent[bound] += seconds
         done = max(queued, done) + seconds

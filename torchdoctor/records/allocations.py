@@ -94,3 +94,4 @@ class Traced(Observation):
     is_pretrained: bool = False
     is_quantised: bool = False
     has_adapters: bool = False
+    blocks: tuple[str, int] | None = None  # where only a few were traced: the path of their list, and its real length

@@ -118,6 +118,8 @@ class Job:
     recipe: Recipe = Recipe()
     script: Script = Script()
     scenario: Scenario = AS_WRITTEN
+    depth: int | None = None  # trace only so many blocks of a configured model, if it has many that are alike
+    is_spare: bool = False  # and if it has not, nothing: another job traces it whole
     lessons: tuple[Lesson, ...] | None = None  # None until the project's scripts have been asked
     wanted: tuple[Target, ...] = ()  # the models that an attempt is to learn of. It then ends before it trains
     libraries: tuple[str, ...] = ()  # import statements worth running once, before the worker forks

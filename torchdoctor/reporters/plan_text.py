@@ -127,7 +127,7 @@ def _answers(plan: Plan) -> Iterator[Row]:
         cards = ", ".join(f"{card.name} ({format_size(card.memory)})" for card in plan.cards)
         yield "fits on", text(cards or "none of the known cards; name one with --gpu to see what would make it fit")
     if said := plan_words.host(plan):
-        is_for_building = plan.device != "cpu" and not plan.scenario.offload
+        is_for_building = plan.device != "cpu" and not plan.scenario.offload and plan.file is not None
         yield (
             "host RAM",
             text((said, "yellow"), '; build it under `with torch.device("meta")`, or on the device' * is_for_building),

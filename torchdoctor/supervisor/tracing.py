@@ -1,5 +1,6 @@
 """The jobs of `memplan`: find the models, work out how to call each, and trace one under any number of scenarios."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +13,7 @@ from torchdoctor.records.reasons import Gap, Reason
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.records.stand_ins import Missed, StandIn, at_full_size, latest
 from torchdoctor.source.reading import Unreadable, heavy_imports, parse
-from torchdoctor.supervisor import learning, stand_ins
+from torchdoctor.supervisor import depth, learning, stand_ins
 from torchdoctor.supervisor.checking import Progress
 from torchdoctor.supervisor.claims import Claims
 from torchdoctor.supervisor.pool import Pool
@@ -83,12 +84,29 @@ class Workers:
         libraries = job.libraries + (_SHAPE_LIBRARIES if again else ())
         if again and job.task == "trace-script":
             libraries += heavy_imports(parse(job.target.file))
-        outcomes = {scenario: Outcome(replace(job, scenario=scenario, libraries=libraries)) for scenario in scenarios}
-        for outcome in outcomes.values():
-            self._pool.submit(outcome.job)
+        jobs = [replace(job, scenario=scenario, libraries=libraries) for scenario in scenarios]
+        if not job.target.is_config:
+            return self._perform(jobs)
+        shallow = self._perform(
+            [replace(each, depth=n, is_spare=n != depth.TRACED[1]) for each in jobs for n in depth.TRACED]
+        )
+        return [self._joined(*arguments) for arguments in zip(jobs, shallow[::2], shallow[1::2], strict=True)]
+
+    def _joined(self, job: Job, shallow: Outcome, deeper: Outcome) -> Outcome:
+        if not (deeper.traced and deeper.traced.blocks):
+            return replace(deeper, job=job)
+        if shallow.traced and not (shallow.traced.stopped or deeper.traced.stopped):
+            with contextlib.suppress(depth.Irregular):
+                return replace(deeper, job=job, traced=depth.drawn_out(shallow.traced, deeper.traced))
+        return self._perform([job])[0]
+
+    def _perform(self, jobs: Sequence[Job]) -> list[Outcome]:
+        outcomes = {job: Outcome(job) for job in jobs}
+        for job in outcomes:
+            self._pool.submit(job)
         for finished, observation in self._pool.results():
-            self._note(outcomes[finished.scenario], observation)
-        return [outcomes[scenario] for scenario in scenarios]
+            self._note(outcomes[finished], observation)
+        return [outcomes[job] for job in jobs]
 
     def trace_on_stand_ins(self, stopped: Outcome, missed: Missed) -> Outcome:
         """For a script whose trace has ended, perhaps for want of data."""

@@ -1,6 +1,8 @@
 """A transformers model from its configuration alone, and the inputs that training would give it."""
 
+import copy
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,23 +10,58 @@ from torch import nn
 
 from torchdoctor.records.allocations import Assumption
 from torchdoctor.records.reasons import CannotPlan
+from torchdoctor.worker import compat
 from torchdoctor.worker.subject import linear_layers
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.tracing import layers, sites
+from torchdoctor.worker.tracing.tracer import unobserved
 
 LONGEST_DEFAULT = 2048
+MANY_BLOCKS = 16
 _AUTOMATIC = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
 
 
-def build(file: str, overrides: dict[str, Any]) -> tuple[nn.Module, Assumption]:
+def configuration(file: str, overrides: dict[str, Any]) -> Any:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(file, trust_remote_code=False, local_files_only=True, **overrides)
+    if "flash" in (config._attn_implementation or ""):  # a package of its own, which allocates as torch's kernel does
+        config._attn_implementation = "sdpa"
+    return config
+
+
+def shorten(config: Any, depth: int) -> tuple[str, int] | None:
+    """If it has one long list of blocks, all alike: gives the list's path, and the length that it had."""
+    count = getattr(config, "num_hidden_layers", 0)
+    for_each = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == count}
+    if count < MANY_BLOCKS or any(each != value[0] for value in for_each.values() for each in value):
+        return None
+    with unobserved(), compat.modes_removed(), compat.functions_on(), torch.device("meta"):
+        model = _class_for(config)._from_config(copy.deepcopy(config))
+        lists = [
+            (name, part)
+            for name, part in model.named_modules()
+            if isinstance(part, nn.ModuleList) and len(part) == count
+        ]
+        if len(lists) != 1 or len({_form_of(block, index) for index, block in enumerate(lists[0][1])}) > 1:
+            return None
+    config.update({"num_hidden_layers": depth} | {name: value[:depth] for name, value in for_each.items()})
+    return lists[0][0], count
+
+
+def _form_of(block: nn.Module, index: int) -> tuple[Any, ...]:
+    def settings(part: nn.Module) -> Iterator[Any]:
+        plain = ((name, value) for name, value in vars(part).items() if isinstance(value, int | str | None))
+        return ((name, value) for name, value in plain if name[0] != "_" and not ("layer" in name and value == index))
+
+    return *((type(part), *settings(part)) for part in block.modules()), *(each.shape for each in block.parameters())
+
+
+def build(config: Any) -> tuple[nn.Module, Assumption]:
     dtype = config.dtype if isinstance(config.dtype, torch.dtype) else getattr(torch, config.dtype or "float32")
     kind, quantisation = _class_for(config), vars(config).pop("quantization_config", None)
     sites.adopt(inspect.getfile(kind))
-    is_flash = "flash" in (config._attn_implementation or "")  # a package of its own, which allocates as torch's does
-    model = kind._from_config(config, dtype=dtype, **{"attn_implementation": "sdpa"} if is_flash else {})
+    model = kind._from_config(config, dtype=dtype)
     layers.name_layers(model)
     built = f"`{kind.__name__}`, built in the config's {dtype}"
     if not quantisation:

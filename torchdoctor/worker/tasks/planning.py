@@ -79,7 +79,11 @@ def _trace_written(job: Job) -> Traced:
 def _trace_configured(job: Job) -> Traced:
     call = reading.parse_arguments(job.options.init or "")
     overrides = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
-    model, assumption = hub.build(job.target.file, overrides)
+    config = hub.configuration(job.target.file, overrides)
+    blocks = hub.shorten(config, job.depth) if job.depth else None
+    if job.is_spare and not blocks:
+        raise CannotPlan("it is traced whole")
+    model, assumption = hub.build(config)
     if adapters.is_quantised(model) and job.scenario.trains and not job.scenario.lora:
         raise CannotPlan(
             "its `quantization_config` makes weights that cannot train: add --lora, --inference or --generate"
@@ -90,7 +94,9 @@ def _trace_configured(job: Job) -> Traced:
     )
     channel.stage("tracing")
     traced = tracing.trace(model, inputs, job.scenario, job.options.steps, job.options.is_timed)
-    return replace(traced, assumptions=(assumption, *traced.assumptions), most_positions=hub.positions_of(model))
+    return replace(
+        traced, assumptions=(assumption, *traced.assumptions), blocks=blocks, most_positions=hub.positions_of(model)
+    )
 
 
 def trace_script(job: Job) -> None:

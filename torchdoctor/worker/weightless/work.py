@@ -58,7 +58,8 @@ class Kernels(Observer):
             operations = 2 * outputs[0].numel() * op.inputs[-2][1].shape[-1]
             self.note("product", moved, operations, precision_of(outputs[0], torch.backends.cuda.matmul))
         elif not scratch.is_skipped(op):
-            self.note("reduce" if any(word in name for word in _REDUCING) else "stream", moved)
+            is_pointwise = name == "native_batch_norm" and not op.argument("training")
+            self.note("reduce" if any(word in name for word in _REDUCING) and not is_pointwise else "stream", moved)
         return None
 
     def _convolution(self, op: Op, outputs: list[torch.Tensor]) -> None:

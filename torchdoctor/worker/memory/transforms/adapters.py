@@ -8,7 +8,7 @@ from torch import nn
 from torchdoctor.records.allocations import Assumption
 from torchdoctor.records.reasons import CannotPlan
 from torchdoctor.records.scenario import Scenario
-from torchdoctor.records.units import count_of, listing
+from torchdoctor.records.units import listing
 from torchdoctor.worker.subject import linear_layers
 from torchdoctor.worker.weightless.cuda import quantised
 from torchdoctor.worker.weightless.cuda.quantised import Packed
@@ -30,9 +30,7 @@ def quantise(model: nn.Module, scenario: Scenario) -> Assumption:
     for layer in frozen:
         quantised.pack(layer, quantised.nf4() if scenario.quantize == "nf4" else quantised.INT8)
     how = "nf4 with double quantisation" if scenario.quantize == "nf4" else "int8"
-    return Assumption(
-        f"{count_of(len(frozen), 'linear layer')} in bitsandbytes' {how}; the output head is not quantised"
-    )
+    return Assumption(f"frozen linear layers in bitsandbytes' {how}; the output head is not quantised")
 
 
 def adapt(model: nn.Module, scenario: Scenario) -> Assumption:
@@ -49,14 +47,13 @@ def adapt(model: nn.Module, scenario: Scenario) -> Assumption:
     # A sharded block is gathered in one dtype, so there TRL and peft's own examples widen nothing.
     if upcast := scenario.trains and is_quantised(model) and not scenario.shards_weights:
         model.float()
-    for layer in (chosen := named or linear_layers.all_but_the_head(model)).values():
+    for layer in (named or linear_layers.all_but_the_head(model)).values():
         dtype = getattr(layer, "compute", layer.weight.dtype) if scenario.shards_weights else torch.float32
         attach(layer, scenario.lora, dtype)
         layer.register_forward_hook(_add_adapter)
+    where = listing(targets, 12) or "every linear layer but the head"
     also = "; what is not quantised is in float32, as `prepare_model_for_kbit_training` leaves it" * upcast
-    return Assumption(
-        f"adapters in {dtype} with no dropout on {count_of(len(chosen), 'layer')}, and the rest frozen{also}"
-    )
+    return Assumption(f"adapters in {dtype} with no dropout on {where}, and the rest frozen{also}")
 
 
 def attach(layer: Any, rank: int, dtype: torch.dtype) -> None:

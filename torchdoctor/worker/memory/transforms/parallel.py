@@ -78,7 +78,7 @@ def shard(model: nn.Module, gpus: int, offload: bool, recorder: Recorder) -> Ass
     for unit in *units, model:
         fully_shard(unit, mesh=mesh, offload_policy=CPUOffloadPolicy(False) if offload else OffloadPolicy())
     return Assumption(
-        f"`fully_shard` wraps {len(units)} blocks and the model, traced as rank 0 of {gpus} on one stream; "
+        f"`fully_shard` wraps each block and the model, traced as rank 0 of {gpus} on one stream; "
         f"{'its shards stay on the host; ' * offload}{_NO_NCCL}",
         "medium",
     )
