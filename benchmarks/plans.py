@@ -23,7 +23,7 @@ from torchdoctor.supervisor.tracing import Workers
 FOLDER = Path(__file__).resolve().with_name("published")
 KEPT = FOLDER.parent.parent / "build" / "plans"  # each row's model, and its last trace
 GOALS = {"peaks": (0.05, 0.2), "times": (0.15, 0.4)}  # the median error, and that of nine rows in ten
-SHARES = 8  # the first constants, which cannot pass 1
+SHARES = 9  # the first constants, which cannot pass 1
 
 
 def settings_of(row):

@@ -22,11 +22,12 @@ class Efficiency:
     low_power: float = 0.5  # of that again, for a card that is held to 70 W
     attention: float = 0.6  # the same
     stream: float = 0.85  # shares of the bandwidth
+    strided: float = 0.5
     reduce: float = 0.6
     grouped: float = 0.3
     transposes: float = 1.5  # further passes over a convolution's operands
     launch_microseconds: float = 12.0
-    convolution_launch_microseconds: float = 60.0  # cuDNN's descriptors and plan
+    convolution_launch_microseconds: float = 150.0  # cuDNN's descriptors and plan
 
 
 def of(traced: Traced, card: Card | None, scenario: Scenario, reached: Efficiency = Efficiency()) -> StepTime | None:
@@ -69,7 +70,7 @@ def _cost(kernel: Kernel, rates: Rates, reached: Efficiency) -> tuple[float, str
     share *= (reached.low_power if rates.kind == "low-power" else 1) * (
         reached.attention if kernel.kind == "attention" else 1
     )
-    flow = {"reduce": reached.reduce, "grouped": reached.grouped}.get(kernel.kind, reached.stream)
+    flow = getattr(reached, kernel.kind if kernel.kind in ("strided", "reduce", "grouped") else "stream")
     compute, traffic = kernel.operations / (peak * share * 1e12), kernel.moved / (rates.bandwidth * flow * 1e9)
     transposes = reached.transposes * traffic if kernel.kind == "transposing" and on_tensor_cores else 0
     return max(compute, traffic) + transposes, "compute" if compute > traffic else "memory"

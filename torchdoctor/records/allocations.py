@@ -38,7 +38,7 @@ class AllocationLog:
     expandable: bool = False  # the allocator's `expandable_segments`
 
 
-KernelKind = Literal["product", "convolution", "transposing", "grouped", "attention", "stream", "reduce"]
+KernelKind = Literal["product", "convolution", "transposing", "grouped", "attention", "stream", "strided", "reduce"]
 Precision = Literal["float32", "tf32", "half"]
 
 

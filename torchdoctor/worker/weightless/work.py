@@ -15,7 +15,7 @@ from torchdoctor.worker.weightless import layouts
 from torchdoctor.worker.weightless.cuda import scratch
 
 _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh", "set_"}
-_REDUCING = ("norm", "softmax", "pool", "sum", "mean", "var", "nll_loss", "embedding_dense", "roll", "cat")
+_REDUCING = ("norm", "softmax", "pool", "sum", "mean", "var", "nll_loss", "embedding_dense")
 _GATHERING = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}  # they read only what they return
 _OVERWRITING = {"copy_", "fill_", "zero_"}
 
@@ -58,8 +58,7 @@ class Kernels(Observer):
             operations = 2 * outputs[0].numel() * op.inputs[-2][1].shape[-1]
             self.note("product", moved, operations, precision_of(outputs[0], torch.backends.cuda.matmul))
         elif not scratch.is_skipped(op):
-            is_pointwise = name == "native_batch_norm" and not op.argument("training")
-            self.note("reduce" if any(word in name for word in _REDUCING) and not is_pointwise else "stream", moved)
+            self.note(_kind_of(op), moved)
         return None
 
     def _convolution(self, op: Op, outputs: list[torch.Tensor]) -> None:
@@ -77,6 +76,14 @@ class Kernels(Observer):
 
 
 kernels = Kernels()
+
+
+def _kind_of(op: Op) -> KernelKind:
+    name = op.info.name
+    if any(word in name for word in _REDUCING) and (name != "native_batch_norm" or op.argument("training")):
+        return "reduce"
+    is_vectorised = name not in ("cat", "roll") and all(tensor.is_contiguous() for _, tensor in op.inputs[:3])
+    return "stream" if is_vectorised else "strided"
 
 
 def size_of(tensors: Iterable[torch.Tensor]) -> int:

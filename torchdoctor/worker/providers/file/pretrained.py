@@ -32,6 +32,7 @@ _NARROW = {
     "head_dim": 64,
 }
 WIDEST = 1024
+MOST_DRAWN = 600_000_000
 
 
 def _remark(what: str, gave: str, _: MadeUp) -> bool:
@@ -126,13 +127,13 @@ def _patch_models(consent: Consent, module: Any) -> None:
 
     def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name, quantisation = pretrained_model_name_or_path, kwargs.pop("quantization_config", None)
-        if not quantisation:  # quantising real weights takes a GPU
+        if not (quantisation or weightless.only_sizes):  # quantising takes a GPU, and sizes need no values
             try:
                 return load(kind, name, *args, **kwargs)
             except OSError:
                 if not consent(f"the weights of {name}", RANDOM, MadeUp.VALUES):
                     raise
-        elif not consent(f"the weights of {name}", RANDOM, MadeUp.VALUES):
+        elif not (weightless.only_sizes or consent(f"the weights of {name}", RANDOM, MadeUp.VALUES)):
             raise OSError(f"the weights of {name} cannot be quantised here")
         chosen = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype", "attn_implementation") if key in kwargs}
         config, device_map = kwargs.pop("config", None), kwargs.pop("device_map", None)
@@ -143,7 +144,9 @@ def _patch_models(consent: Consent, module: Any) -> None:
             own = {key: value for key, value in kwargs.items() if key in inspect.signature(kind.__init__).parameters}
         quantisation = vars(config).pop("quantization_config", None) or quantisation
         chosen = {key: "sdpa" if "flash" in str(value) else value for key, value in chosen.items() if value != "auto"}
-        model = layers.mark_loaded(kind(config, *args, **own) if args else kind._from_config(config, **chosen, **own))
+        with patches.replace(weightless, ceiling=0 if _is_large(config) else weightless.ceiling):
+            model = kind(config, *args, **own) if args else kind._from_config(config, **chosen, **own)
+        layers.mark_loaded(model)
         if quantisation:
             _quantise(model, quantisation)
         places = (
@@ -153,6 +156,12 @@ def _patch_models(consent: Consent, module: Any) -> None:
         return (model.to(machine.kind) if is_moved else model).eval()
 
     patches.replace(module.PreTrainedModel, from_pretrained=classmethod(from_pretrained))
+
+
+def _is_large(config: Any) -> bool:
+    """So that drawing its random weights would take minutes."""
+    text = config.get_text_config()
+    return bool(12 * getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0) ** 2 > MOST_DRAWN)
 
 
 def _quantise(model: Any, config: Any) -> None:
