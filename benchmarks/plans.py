@@ -23,6 +23,7 @@ from torchdoctor.supervisor.tracing import Workers
 FOLDER = Path(__file__).resolve().with_name("published")
 KEPT = FOLDER.parent.parent / "build" / "plans"  # each row's model, and its last trace
 GOALS = {"peaks": (0.05, 0.2), "times": (0.15, 0.4)}  # the median error, and that of nine rows in ten
+GUESSES, PULL = timing.Efficiency(0.8, 0.85, 0.65, 0.5, 0.6, 0.85, 0.5, 0.6, 0.5, 1.5, 12, 150), 0.3
 SHARES = 9  # the first constants, which cannot pass 1
 
 
@@ -81,18 +82,18 @@ def error_of(row, traced, *reached):
 
 
 def fitted(pairs):
-    """Least squares on the errors' logarithms, with a weak pull to the constants as they stand."""
+    """Least squares on the errors' logarithms, with a pull to the first guesses that no single row outweighs."""
     import numpy
     from scipy.optimize import least_squares
 
-    start = numpy.log(astuple(timing.Efficiency()))
+    start = numpy.log(astuple(GUESSES))
 
     def residuals(logs):
         reached = timing.Efficiency(*numpy.exp(logs).tolist())
-        return [*numpy.log1p([error_of(row, traced, reached) for row, traced in pairs]), *(0.1 * (logs - start))]
+        return [*numpy.log1p([error_of(row, traced, reached) for row, traced in pairs]), *(PULL * (logs - start))]
 
     upper = [1e-9] * SHARES + [numpy.inf] * (len(start) - SHARES)
-    found = least_squares(residuals, start, bounds=(-numpy.inf, upper), loss="soft_l1", f_scale=0.1, ftol=1e-3)
+    found = least_squares(residuals, start, bounds=(-numpy.inf, upper), ftol=1e-3)
     return timing.Efficiency(*numpy.exp(found.x).round(2).tolist())
 
 

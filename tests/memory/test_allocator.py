@@ -1,13 +1,15 @@
 """The model of the caching allocator: torch's constants, and what holds for any sequence of requests."""
 
+import contextlib
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchdoctor.planning import replay
-from torchdoctor.planning.allocator import CachingAllocator, OutOfMemory
+from torchdoctor.planning.allocator import CachingAllocator, ExpandableAllocator, OutOfMemory
 from torchdoctor.records.allocations import EMPTY_CACHE, AllocationLog, Block
 from torchdoctor.records.scenario import Card
 from torchdoctor.records.units import MIB
@@ -106,3 +108,26 @@ def test_a_budget_is_kept_and_the_shortfall_is_enough(log, mebibytes):
     else:
         assert unbounded.peak_reserved > mebibytes * MIB
         assert replay.fits(log, Card(None, card.memory + replay.shortfall(log, card, unbounded), 7))
+
+
+def test_expandable_segments_join_what_separate_segments_cannot():
+    blocks = tuple(Block(size * MIB, "activations", 0, 0) for size in (30, 30, 30, 2, 80))
+    log = AllocationLog(blocks, (1, 2, 3, -1, -2, -3, 4, 5))
+    assert not replay.fits(log, card := Card(None, 104 * MIB, 0))
+    assert replay.fits(replace(log, expandable=True), card)
+
+
+@quick
+@given(logs(), st.integers(40, 200))
+def test_expandable_segments_account_for_every_page(log, capacity):
+    allocator, pieces = ExpandableAllocator(capacity * MIB), {}
+    for event in log.events:
+        if event > 0:
+            with contextlib.suppress(OutOfMemory):
+                pieces[event] = allocator.allocate(log.blocks[event - 1].size)
+        elif -event in pieces:
+            allocator.free(pieces.pop(-event))
+        free = sum(size for pool in allocator._pools.values() for size, _, _ in pool)
+        assert allocator.allocated + free == allocator.reserved <= capacity * MIB
+    allocator.empty_cache()
+    assert allocator.reserved == 0

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from command import FIXTURES, torchdoctor
+from command import FIXTURES, torchdoctor, warm_worker
 
 from torchdoctor.planning import judgement
 from torchdoctor.records.job import Job, Options, Script, Target
@@ -30,7 +30,9 @@ def plans(*arguments, cwd=FOLDER):
 
 @pytest.fixture(scope="module")
 def workers():
-    with Pool() as pool:
+    with warm_worker():
+        pool = Pool()
+    with pool:
         yield Workers(pool, lambda _: None)
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from torchdoctor.planning import batches, cards, judgement, planner, remedies, replay, scenarios, subjects
+from torchdoctor.planning import batches, cards, changes, judgement, planner, remedies, replay, scenarios, subjects
 from torchdoctor.records.allocations import AllocationLog, Assumption, Block, Phase, Traced
 from torchdoctor.records.common import Layer, Operation, Span, UsageError
 from torchdoctor.records.plan import Plan, PlanReport
@@ -125,7 +125,7 @@ def searched(weights, batch):
         scale = (2 if scenario.dtype else 1) * scenario.gpus
         return step(-(-batch // scenario.accumulate), weights // scale, 4 * MIB // (2 if scenario.autocast else 1))
 
-    situation = remedies.Situation(Scenario(), trace(Scenario()), CARD, None, is_script=False)
+    situation = changes.Situation(Plan("model", None, "cuda"), trace(Scenario()), CARD, is_script=False)
     return remedies.search(situation, lambda asked: [trace(scenario) for scenario in asked])
 
 

@@ -8,7 +8,7 @@ from torchdoctor.records.allocations import Kernel, Pass, Traced
 from torchdoctor.records.plan import StepTime
 from torchdoctor.records.scenario import Card, Rates, Scenario
 
-ERROR = "against published times, half are within 10%, and nine in ten within 30%"  # `make step-times`
+ERROR = "its median error is 8% on the published times that it was fitted to, and 22% on a source left out"
 _ON_CUDNN = ("convolution", "transposing", "grouped")
 
 
@@ -16,18 +16,18 @@ _ON_CUDNN = ("convolution", "transposing", "grouped")
 class Efficiency:
     """What kernels reach in practice. `benchmarks/plans.py fit` finds these from published step times."""
 
-    float32: float = 0.8  # shares of the peak rate of arithmetic
-    desktop_tensor_cores: float = 0.85
-    server_tensor_cores: float = 0.65
-    low_power: float = 0.5  # of that again, for a card that is held to 70 W
-    attention: float = 0.6  # the same
-    stream: float = 0.85  # shares of the bandwidth
-    strided: float = 0.5
-    reduce: float = 0.6
-    grouped: float = 0.3
-    transposes: float = 1.5  # further passes over a convolution's operands
-    launch_microseconds: float = 12.0
-    convolution_launch_microseconds: float = 150.0  # cuDNN's descriptors and plan
+    float32: float = 0.74  # shares of the peak rate of arithmetic
+    desktop_tensor_cores: float = 0.98
+    server_tensor_cores: float = 0.49
+    low_power: float = 0.6  # of that again, for a card that is held to 70 W
+    attention: float = 0.63  # the same
+    stream: float = 0.95  # shares of the bandwidth
+    strided: float = 0.34
+    reduce: float = 0.54
+    grouped: float = 0.63
+    transposes: float = 1.29  # further passes over a convolution's operands
+    launch_microseconds: float = 12.6
+    convolution_launch_microseconds: float = 172.0  # cuDNN's descriptors and plan
 
 
 def of(traced: Traced, card: Card | None, scenario: Scenario, reached: Efficiency = Efficiency()) -> StepTime | None:

@@ -74,9 +74,8 @@ def obtain() -> Launcher:
     return _kept[-1] if _kept else _early.pop() if _early else Launcher()
 
 
-def release(launcher: Launcher) -> None:
-    if launcher not in _kept:
-        launcher.close()
+def is_kept(launcher: Launcher) -> bool:
+    return launcher in _kept
 
 
 @contextlib.contextmanager
@@ -86,4 +85,5 @@ def kept_warm() -> Iterator[None]:
     try:
         yield
     finally:
-        release(_kept.pop())
+        if not is_kept(launcher := _kept.pop()):
+            launcher.close()

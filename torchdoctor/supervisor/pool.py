@@ -41,6 +41,7 @@ class Pool:
 
     def __init__(self, width: int | None = None) -> None:
         self._launcher = launcher.obtain()
+        self._is_shared = launcher.is_kept(self._launcher)
         self._width = width or system.affordable_workers()
         self._waiting: dict[Target, list[Job]] = {}
         self._order: dict[Target, int] = {}
@@ -53,7 +54,8 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         for running in list(self._running):
             self._retire(running)
-        launcher.release(self._launcher)
+        if not self._is_shared:
+            self._launcher.close()
 
     def submit(self, job: Job) -> None:
         self._order.setdefault(job.target, len(self._order))

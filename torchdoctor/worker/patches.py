@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 _ABSENT = object()
-_patches: dict[str, Callable[[Any], None]] = {}
+_patches: dict[str, dict[Any, Callable[[Any], object]]] = {}
 
 
 class replace:
@@ -38,12 +38,12 @@ def around(owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def when_imported(name: str, patch: Callable[[Any], None]) -> None:
-    """Patch a library without importing it: now, if the user's code has. Only the first patch for a module counts."""
+def when_imported(name: str, patch: Callable[[Any], object]) -> None:
+    """Patch a library without importing it: now, if the user's code has. Asking twice for one patch is harmless."""
     if not _patches:
         sys.meta_path.insert(0, _PatchOnImport())
-    if name not in _patches:
-        _patches[name] = patch
+    if (code := getattr(patch, "func", patch).__code__) not in _patches.setdefault(name, {}):
+        _patches[name][code] = patch
         if name in sys.modules:
             patch(sys.modules[name])
 
@@ -56,7 +56,8 @@ class _PatchOnImport(importlib.abc.MetaPathFinder):
 
             def execute_and_patch(module: Any) -> None:
                 execute(module)
-                _patches[name](module)
+                for patch in list(_patches[name].values()):
+                    patch(module)
 
             spec.loader.exec_module = execute_and_patch
         return spec

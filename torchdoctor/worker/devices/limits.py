@@ -84,7 +84,15 @@ def run_extension(op: Op, kernel: Callable[[Op], Any]) -> Any:
 def install() -> None:
     """For a process with no real CUDA."""
     patches.when_imported("triton.runtime.jit", _patch_triton)
+    patches.when_imported("trl.kernels.chunked_logprob", _without_triton)
+    patches.when_imported("trl.trainer.utils", _without_triton)
     patches.when_imported("torch.utils.cpp_extension", _patch_extensions)
+
+
+def _without_triton(module: Any) -> None:
+    """TRL's losses have a path of plain operators for other devices."""
+    tests = ("_use_triton", "_supports_trl_loss_kernel")
+    patches.replace(module, **{name: lambda *_: False for name in tests if hasattr(module, name)})
 
 
 def _patch_triton(module: Any) -> None:

@@ -90,7 +90,9 @@ class Overlay:
             **dict.fromkeys(("remove", "unlink"), functools.partial(self._remove, _unlink)),
             "rmdir": functools.partial(self._remove, _rmdir),
             **{
-                name: _redirect(getattr(os, name), self.for_reading) for name in ("stat", "lstat", "access", "readlink")
+                name: _redirect(getattr(os, name), self.for_reading)
+                for name in ("stat", "lstat", "access", "readlink", "statvfs")
+                if hasattr(os, name)
             },
             **{
                 name: _redirect(getattr(os, name), self.for_writing) for name in ("mkdir", "chmod", "truncate", "utime")
@@ -109,7 +111,11 @@ class Overlay:
         self._divert_native_files()
 
     def _divert_native_files(self) -> None:
-        """Checkpoints are opened from C++ and Rust."""
+        """Checkpoints and Arrow's tables are opened from C++ and Rust."""
+        patches.when_imported(
+            "pyarrow",
+            lambda arrow: patches.replace(arrow, memory_map=_diverted(arrow.memory_map, 0, "path", self.for_reading)),
+        )
         overwriting = functools.partial(self.for_changing, keep_content=False)
         save, load = _diverted(torch.save, 1, "f", overwriting), _diverted(torch.load, 0, "f", self.for_reading)
         for owner in torch, torch.serialization:

@@ -111,7 +111,8 @@ class Attempt(Watcher):
         seen, since, asleep_since = None, 0.0, 0.0
         while True:
             time.sleep(0.2)
-            if (now := (len(self._lines), self.loop.step)) != seen or ranks.has_forked:  # it waits for its ranks
+            # Importing a library is progress too, and may take longer than our patience.
+            if (now := (len(self._lines), self.loop.step, len(sys.modules))) != seen or ranks.has_forked:
                 seen, since, asleep_since = now, time.process_time(), time.monotonic()
             is_heavy = self._forwards > self._forwards_at_step or bool(tracer.running.modules)
             is_building = time.process_time() - since > PATIENCE_SECONDS and asking.is_building(

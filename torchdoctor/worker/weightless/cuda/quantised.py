@@ -60,6 +60,7 @@ def blank(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
     tensor = like.new_empty(shape, dtype=dtype)
     with compat.functions_off():
         blanks.release(tensor)
+    weightless.blanks_made += 1
     return tensor
 
 
