@@ -7,7 +7,7 @@ import time
 
 import psutil
 import pytest
-from command import COMMAND, ROOT, heed_interrupts, torchdoctor, write_files
+from command import COMMAND, ROOT, as_a_process, heed_interrupts, torchdoctor, write_files
 
 from torchdoctor import rules
 from torchdoctor.reporters.rule_pages import as_markdown
@@ -45,7 +45,7 @@ def test_wrong_usage(arguments, message):
 
 def test_a_healthy_model_shows_its_vital_signs_and_needs_no_slow_import(tmp_path):
     write_files(tmp_path, {"model.py": MODEL.format("assert not {'torch._dynamo', 'sympy'} & sys.modules.keys()")})
-    result = torchdoctor("check", "model.py", "--init", "width=5", "--input", "x=f32[4,5]", "--simulate", cwd=tmp_path)
+    result = as_a_process("check", "model.py", "--init", "width=5", "--input", "x=f32[4,5]", "--simulate", cwd=tmp_path)
     assert result.status == 0, result.out
     for shown in "12 parameters", "flat at", "cpu (real)", "mps (simulated)", "out ■ · · ·", "no findings":
         assert shown in result.out

@@ -23,10 +23,12 @@ def search(situation: Situation, trace: Trace) -> tuple[tuple[Remedy, ...], tupl
     alone = [[change] for change in singles if weights_fit or not change.activations_only]
     found = [each for each, remedy in zip(alone, trials.of(alone), strict=True) if remedy]
     # A single change that gives up much must not hide a combination that gives up less.
+    # Nor must one that changes the method hide adapters, which many would rather have.
     for price in Price:
-        if any(_price_of(each) <= price for each in found):
-            break
-        if combination := _cheapest(_strongest([change for change in singles if change.price <= price]), trials):
+        if any(_price_of(each) == price or _price_of(each) <= min(price, Price.ROUNDING) for each in found):
+            continue
+        combination = _cheapest(_strongest([change for change in singles if change.price <= price]), trials)
+        if combination and combination not in found:
             found.append(combination)
     found.sort(key=_price_of)
     if all(_price_of(each) > Price.ROUNDING for each in found):

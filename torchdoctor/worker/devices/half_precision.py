@@ -65,6 +65,8 @@ def _name(dtype: torch.dtype) -> str:
 
 def compute(op: Op, kernel: Callable[[Op], Any]) -> Any:
     """Run an operator for an accelerator, in float32 where the CPU's own kernel is missing or slow."""
+    if op.info.name in _ACCUMULATING and "out_dtype" in op.info.arguments:
+        return _with_wider_result(op)
     if op.info.name in _ACCUMULATING and (dtype := op.args[0].dtype) in HALVES and not op.info.written:
         is_uniform = all(tensor.dtype is dtype for _, tensor in op.inputs)  # or the kernel's complaint would be lost
         return kernel(_Widened(op, dtype) if is_uniform else op)
@@ -76,6 +78,14 @@ def compute(op: Op, kernel: Callable[[Op], Any]) -> Any:
         if not narrow or not (is_gained or _NO_CPU_KERNEL.search(str(error))):
             raise
     return kernel(_Widened(op, narrow[0]))
+
+
+def _with_wider_result(op: Op) -> torch.Tensor:
+    """Only CUDA's products take `out_dtype`."""
+    operands = (tensor.float() for name, tensor in op.inputs if name != "out")
+    factors = {name: value for name, value in op.kwargs.items() if name in ("alpha", "beta")}
+    result = getattr(torch, op.info.name)(*operands, **factors).to(op.argument("out_dtype"))
+    return op.kwargs["out"].resize_as_(result).copy_(result) if "out" in op.kwargs else result
 
 
 class _Widened(Op):
