@@ -5,8 +5,9 @@ RECORDINGS ?= tests/devices/recordings
 .PHONY: calibrate compat sweep architectures
 
 # In no environment of ours: a machine with a GPU has its own torch, and often no network.
-calibrate:  ## On a machine with a GPU: record what it does with the device cases and twelve memory plans
-	$(PYTHON) tests/devices/calibrate.py $(RECORDINGS)
+calibrate:  ## On a machine with a GPU: add what it does to the tests' recordings
+	mkdir -p $(RECORDINGS)
+	$(PYTHON) -m torchdoctor calibrate --output $(RECORDINGS)
 
 compat: $(READY)  ## Run the suite on the oldest and the newest torch, and check the types for macOS and Windows
 	$(MAKE) test lengthy TORCH=$(OLDEST_TORCH) VENV=.venv-$(OLDEST_TORCH)

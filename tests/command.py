@@ -81,6 +81,15 @@ def _result(status, out, err):
     return result
 
 
+def with_site(folder, code):
+    """An environment in which every Python starts by running this."""
+    write_files(folder, {".site/sitecustomize.py": code})
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(folder / ".site"), *filter(None, [os.getenv("PYTHONPATH")])]),
+    }
+
+
 def heed_interrupts():
     """For `preexec_fn`: a suite that a shell started in the background hands down an ignored SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -5,7 +5,7 @@ import ast
 import pytest
 from command import ROOT
 
-FILES = sorted((ROOT / "torchdoctor").rglob("*.py"))
+FILES = sorted(file for file in (ROOT / "torchdoctor").rglob("*.py") if "programs" not in file.parts[-3:])
 # Settings that torch offers as attributes, and the interpreter's own state.
 _SETTINGS = ("torch.backends.", "sys.", "tempfile.tempdir", "os.environ")
 

@@ -4,21 +4,31 @@ import _thread
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import IO
 
 import psutil
 
 # macOS forbids using its system frameworks, Metal among them, in a fork.
-CAN_FORK = sys.platform == "linux"
+CAN_FORK = sys.platform == "linux" and hasattr(os, "fork")
+_SET_SPARSE = 0x900C4  # FSCTL_SET_SPARSE
 _STACK_SIGNAL = getattr(signal, "SIGUSR1", None)
+# Windows has no signals for these: a process ends with the exception's code.
+_WINDOWS_DEATHS = {0xC0000005: "SIGSEGV", 0xC00000FD: "SIGSEGV", 0xC0000409: "SIGABRT", 0xC0000094: "SIGFPE"}
+
+
+def cause_of_death(status: int) -> str | None:
+    """The signal behind an exit status."""
+    return _WINDOWS_DEATHS.get(status) or {number.value: number.name for number in signal.Signals}.get(-status)
 
 
 def usable_cores() -> int:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
@@ -37,7 +47,7 @@ def fork(work: Callable[[], None]) -> tuple[int, Callable[[], int]]:
 
 
 def in_each_fork(prepare: Callable[[], object]) -> None:
-    if sys.platform != "win32":
+    if sys.platform != "win32" and hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=prepare)
 
 
@@ -116,7 +126,7 @@ def interrupting_after(seconds: float) -> Iterator[None]:
 
 def limit_memory(extra: int) -> None:
     """Make an absurd request fail at once, instead of sending the machine into swap."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and CAN_FORK:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -131,8 +141,26 @@ def map_zeros(size: int) -> object:
     import mmap
 
     if sys.platform == "win32":
-        return mmap.mmap(-1, size, access=mmap.ACCESS_READ)
+        # An anonymous mapping is charged to the page file in full. One of a sparse file is not.
+        if size > os.fstat((file := _sparse_file()).fileno()).st_size:
+            file.seek(size - 1)
+            file.write(b"\0")
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+
+
+@functools.cache
+def _sparse_file() -> IO[bytes]:
+    import tempfile
+
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    if sys.platform == "win32" and os.name == "nt":
+        import msvcrt
+
+        handle, returned = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.byref(ctypes.c_ulong())
+        if not ctypes.windll.kernel32.DeviceIoControl(handle, _SET_SPARSE, None, 0, None, 0, returned, None):
+            raise ctypes.WinError()  # or the zeros would be written out
+    return file
 
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446

@@ -131,6 +131,7 @@ def test_actionlint(project):
     caller = {"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"a": {"runs-on": "ubuntu-latest", "steps": steps}}}
     write(".github/workflows/action.yml", yaml.safe_dump(caller))
     write(scaffold.WORKFLOW, scaffold.workflow(project))
+    shutil.copy(ROOT / ".github/workflows/systems.yml", ".github/workflows")
     shell("actionlint")
     validate = sys.executable, "-m", "check_jsonschema", "--builtin-schema"
     shell(*validate, "vendor.github-actions", "action.yml")

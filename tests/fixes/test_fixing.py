@@ -32,12 +32,12 @@ MODELS = {
     "repeated-layer/faulty": "[nn.Linear(4, 4) for _ in range(3)]",
 }
 SCRIPTS = {
-    "dropped-move/faulty": "x = x.cuda()",
+    "dropped-move/faulty": "x, y = x.cuda(), y.cuda()",
     "device-mismatch/faulty_labels": 'y = y.to("cuda")',
     "eval-in-training-mode/faulty": "model.eval()",
     "training-in-eval-mode/faulty": "model.train()",
     "eval-with-autograd/faulty": "with torch.no_grad():\n    for x, y in data:",
-    "uncleared-gradient/faulty_accumulation": "optimizer.step()\n        optimizer.zero_grad()",
+    "uncleared-gradient/faulty": "optimizer.zero_grad()",
     "idle-optimizer/faulty": "optimizer.step()\n    optimizer.zero_grad()",
     "memory-leak/faulty_meter": "self.total += value.detach()",
     "loss-broadcast/faulty": "model(x).squeeze(-1) - y",

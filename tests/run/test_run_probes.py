@@ -1,9 +1,7 @@
 """The probes, on what `run` has captured: the script must not notice them."""
 
-import os
-
 import pytest
-from command import torchdoctor, write_files
+from command import torchdoctor, with_site, write_files
 from watched import findings_in, job_for, reason_of, remarks_of, reports_of
 
 from torchdoctor import system
@@ -65,10 +63,8 @@ def test_probes_that_fail_are_mentioned_and_fail_no_script(name, said, reports):
 
 
 def test_where_there_is_no_fork_a_second_job_probes(tmp_path):
-    no_fork = "import torchdoctor.system\ntorchdoctor.system.CAN_FORK = False\n"
-    script = SCRIPT.format(forward="print('forward')")
-    write_files(tmp_path, {"site/sitecustomize.py": no_fork, "train.py": script})
-    path = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
-    result = torchdoctor("run", "train.py", "--format", "json", cwd=tmp_path, env={**os.environ, "PYTHONPATH": path})
+    write_files(tmp_path, {"train.py": SCRIPT.format(forward="print('forward')")})
+    env = with_site(tmp_path, "import os\ndel os.fork")
+    result = torchdoctor("run", "train.py", "--format", "json", cwd=tmp_path, env=env)
     assert [(found["line"], found["severity"], found["rule"]) for found in result.json["findings"]] == FRAGILE
     assert result.json["targets"][0]["status"] == "checked" and result.err.count("forward") == 4

@@ -53,13 +53,13 @@ def check(
     policy = replace(settings, max_growth=None).with_baseline(policy)
     named = values.devices(device) if device is not None else settings.device
     card = _card(settings, gpu, gpu_memory, None)
-    values.check_autocast(_spelt(autocast), named or DEVICES)
+    half = values.autocast(_spelt(autocast), named or DEVICES)
     with Shipment(model, inputs, sys._getframe(1), with_values=True) as shipment:
         options = Options(
             devices=named or DEVICES,
             devices_chosen=named is not None,
             simulate=simulate,
-            autocast=_spelt(autocast),
+            autocast=half,
             steps=_positive("steps", steps) or settings.steps,
             timeout=_positive("timeout", timeout) or settings.timeout,
             inputs=shipment.specs,
@@ -101,6 +101,7 @@ def memplan(
         _positive(name, count)
     if device is not None and len(values.devices(device)) > 1:
         raise UsageError("a plan is for one device: cuda, mps or cpu")
+    device = device and values.devices(device)[0]
     card = _card(settings, gpu, gpu_memory, device)
     device = card.device if card else device or "cuda"
     types = _spelt(dtype), _spelt(autocast)

@@ -8,7 +8,7 @@ import typer
 from torchdoctor import __version__
 from torchdoctor.cli.endings import plain_errors
 
-_COMMANDS = ("check", "run", "memplan", "init", "explain", "env")
+_COMMANDS = ("check", "run", "memplan", "init", "explain", "env", "calibrate")
 
 
 def application(first_word: str = "") -> typer.Typer:

@@ -66,11 +66,12 @@ def check(
     policy = settings.with_baseline(policy, baseline, no_baseline, update_baseline, max_growth)
     options.check_spelling(init, inputs or ())
     card = options.card(*settings.budget(gpu, gpu_memory))
+    devices = options.devices(device) if device is not None else settings.device or DEVICES
     chosen = Options(
-        devices=options.devices(device) if device is not None else settings.device or DEVICES,
+        devices=devices,
         devices_chosen=device is not None or settings.device is not None,
         simulate=simulate,
-        autocast=autocast,
+        autocast=values.autocast(autocast, devices),
         steps=steps or settings.steps,
         timeout=timeout or settings.timeout,
         jobs=jobs,
@@ -81,7 +82,6 @@ def check(
         presets=settings.presets(),
         rules=policy.wanted_rules(),
     )
-    values.check_autocast(autocast, chosen.devices)
     mode, asked = options.fixing(fix, diff), settings.expand(targets or ())
 
     def gather_with(show: checking.Progress) -> fixing.Gather:

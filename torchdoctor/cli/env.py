@@ -35,6 +35,8 @@ def env() -> None:
 def _states(device: str, hardware: Hardware) -> list[str]:
     gpus = local_gpus.find() if device == "cuda" else []
     described = [f"{gpu.name}, {format_size(gpu.free)} free of {format_size(gpu.total)}" for gpu in gpus]
+    if failures := [each for each in hardware.failures if each.device == device]:
+        return [f"simulated: {failures[0].explanation}"]
     if device not in hardware.real_devices:
         return [f"simulated: this torch cannot use {gpu}" for gpu in described] or ["simulated"]
     if device == "mps" and hardware.mps_memory:

@@ -122,9 +122,8 @@ def memplan(
     asked = Scenario(batch, seq_len, dtype, autocast, optimizer, accumulate, checkpointing, inference, gpus)
     asked = replace(asked, lora=lora, lora_targets=lora_targets, quantize=quantize, generate=generate)
     asked = replace(asked, offload=offload, expandable_segments=expandable_segments)
-    surveyed = (
-        _surveyed(device, gpu_memory, bool(run or quantize) or scenarios.needs_cuda(asked)) if gpu == "all" else ()
-    )
+    only_cuda = bool(run or quantize) or scenarios.needs_cuda(asked)
+    surveyed = _surveyed(device, gpu_memory, only_cuda) if gpu and gpu.lower() == "all" else ()
     card = None if surveyed else options.card(*settings.budget(gpu, gpu_memory), device)
     device = card.device if card else device or "cuda"
     scenario = scenarios.checked(replace(asked, strategy=strategy or asked.strategy), device, is_script=bool(run))

@@ -169,7 +169,7 @@ _SETTINGS: Readers = {
     "device": lambda value: values.devices(_strings(value)),
     "steps": _number((int,), "a whole number"),
     "timeout": _number((int, float), "a number of seconds"),
-    "gpu": _checked(_string, lambda name: name == "local" or cards.named(name)),
+    "gpu": _checked(_string, lambda name: name.lower() == "local" or cards.named(name)),
     "gpu-memory": _checked(_string, parse_size),
     "select": _names,
     "ignore": _names,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from torchdoctor.planning import local_gpus, scenarios
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.inputs import parse_input
 from torchdoctor.records.job import DEVICES
@@ -20,10 +21,17 @@ def words(lists: Sequence[str] | None) -> tuple[str, ...]:
 
 
 def devices(lists: Sequence[str]) -> tuple[str, ...]:
-    chosen = words(lists)
+    chosen = tuple(dict.fromkeys(map(_device, words(lists))))
     if not chosen or not set(chosen) <= set(DEVICES):
         raise UsageError(f"`{','.join(chosen)}` is not a list of devices: choose among {','.join(DEVICES)}")
     return chosen
+
+
+def _device(word: str) -> str:
+    kind, _, index = word.lower().partition(":")
+    if kind == "cuda" and index.isdecimal() and int(index) and local_gpus.find():
+        raise UsageError(f"`{word}`: write `--device cuda`, and choose the GPU with CUDA_VISIBLE_DEVICES={index}")
+    return {"gpu": "cuda", "metal": "mps"}.get(kind, kind) if index.isdecimal() or not index else word
 
 
 def share(text: str) -> float:
@@ -33,9 +41,10 @@ def share(text: str) -> float:
     return float(match[1]) / 100
 
 
-def check_autocast(autocast: str | None, devices: tuple[str, ...]) -> None:
-    if autocast is not None and (autocast not in AUTOCAST_TYPES or devices == ("cpu",)):
-        raise UsageError(f"cannot use `--autocast {autocast}`: write float16 or bfloat16, and check on cuda or mps")
+def autocast(name: str | None, devices: tuple[str, ...]) -> str | None:
+    if name is not None and devices == ("cpu",):
+        raise UsageError(f"cannot use `--autocast {name}` on the CPU alone: check on cuda or mps")
+    return scenarios.among(AUTOCAST_TYPES, "--autocast", name)
 
 
 def check_spelling(init: str | None, inputs: Sequence[str]) -> None:

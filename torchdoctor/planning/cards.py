@@ -61,7 +61,7 @@ NAMES = tuple(card.name or "" for card in CARDS)
 
 def _plain(name: str) -> str:
     """`NVIDIA GeForce RTX 4090`, `rtx-4090` and `4090` are one card; so are `m2-16gb` and `apple-16gb`."""
-    bare = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+    bare = re.sub(r"nvidia|geforce|tesla|generation|pcie|sxm\d?|hbm\de?|[\s_-]", "", name.lower())
     return re.sub(r"^(mac|(apple)?m\d(pro|max|ultra)?)(?=\d+gb$)", "apple", re.sub(r"^(?=\d{4})", "rtx", bare))
 
 
@@ -69,10 +69,18 @@ _BY_NAME = {_plain(card.name or ""): card for card in CARDS}
 _BY_NAME |= {_plain(alias): _BY_NAME[_plain(name)] for alias, name in _ALIASES.items()}
 
 
+def known(name: str) -> Card | None:
+    """A size that the name adds must be the card's own: a 6 GB RTX 3060 is another."""
+    if (card := _BY_NAME.get(_plain(name))) or not (size := re.search(r"\b(\d{1,3}) ?gb\b", name, re.IGNORECASE)):
+        return card
+    card = _BY_NAME.get(_plain(name.replace(size[0], "")))
+    return card if card and 0.9 < card.memory / GIB / max(int(size[1]), 1) < 1.02 else None
+
+
 def named(name: str) -> Card:
     if name.lower() == "local":
         return _local()
-    if (card := _BY_NAME.get(_plain(name))) is None:
+    if (card := known(name)) is None:
         raise unknown_name("card", name, NAMES, f"choose among local, {', '.join(NAMES)}; or give --gpu-memory")
     return card
 
@@ -81,7 +89,7 @@ def _local() -> Card:
     if not (gpus := local_gpus.find()):
         raise UsageError("`--gpu local` found no NVIDIA driver: name a card, or give --gpu-memory")
     gpu = max(gpus, key=lambda gpu: gpu.free)
-    like = _BY_NAME.get(_plain(gpu.name)) or of_size(gpu.total, "cuda")
+    like = known(gpu.name) or of_size(gpu.total, "cuda")
     return Card(f"{gpu.name}'s free memory", gpu.free, like.context, gpu.capability, rates=like.rates)
 
 

@@ -1,8 +1,10 @@
 """Refuse a scenario that makes no sense, before any work is done."""
 
+import re
 from dataclasses import replace
 
 from torchdoctor.records.common import UsageError, unknown_name
+from torchdoctor.records.inputs import DTYPES, dtype_named
 from torchdoctor.records.scenario import (
     AUTOCAST_TYPES,
     FLOAT_TYPES,
@@ -16,19 +18,25 @@ from torchdoctor.records.scenario import (
 LARGEST_SIZE = 1 << 24
 MOST_GPUS = 4096
 ALL_THAT_CAN_BE = "auto"  # a bare `--offload`
-_SHORT = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16", "fp32": "float32"}
-_SHORT |= {"f32": "float32", "fp64": "float64", "f64": "float64"}
+# As transformers, Lightning, DeepSpeed and bitsandbytes name them, in lower case and without punctuation.
+_OTHER_NAMES = {
+    "adamwtorch": "adamw", "adamwtorchfused": "adamw-fused", "fusedadamw": "adamw-fused", "adamwbnb8bit": "adamw-8bit",
+    "pagedadamw8bit": "adamw-8bit", "adam8bit": "adamw-8bit", "4bit": "nf4", "8bit": "int8", "fsdp2": "fsdp",
+    "distributeddataparallel": "ddp", "fullyshardeddataparallel": "fsdp", "fullyshard": "fsdp", "tensorparallel": "tp",
+    "16mixed": "float16", "bf16mixed": "bfloat16", "param": "parameters", "params": "parameters",
+    **{f"{name}{stage}": f"zero{stage}" for name in ("zerostage", "deepspeedstage") for stage in "123"},
+}  # fmt: skip
 
 
 def checked(scenario: Scenario, device: str, is_script: bool = False) -> Scenario:
     """With each name in its full spelling."""
     scenario = replace(
         scenario,
-        dtype=_among(FLOAT_TYPES, "--dtype", scenario.dtype),
-        autocast=_among(AUTOCAST_TYPES, "--autocast", scenario.autocast),
-        optimizer=_among(OPTIMIZERS, "--optimizer", scenario.optimizer),
-        strategy=_among(STRATEGIES, "--strategy", scenario.strategy) or "ddp",
-        quantize=_among(QUANTISATIONS, "--quantize", scenario.quantize),
+        dtype=among(FLOAT_TYPES, "--dtype", scenario.dtype),
+        autocast=among(AUTOCAST_TYPES, "--autocast", scenario.autocast),
+        optimizer=among(OPTIMIZERS, "--optimizer", scenario.optimizer),
+        strategy=among(STRATEGIES, "--strategy", scenario.strategy) or "ddp",
+        quantize=among(QUANTISATIONS, "--quantize", scenario.quantize),
         offload=_offloaded(scenario),
     )
     is_sharded, workload = scenario.strategy != "ddp", "--generate" if scenario.generate else "--inference"
@@ -58,14 +66,16 @@ def needs_cuda(scenario: Scenario) -> bool:
 
 def _offloaded(scenario: Scenario) -> str | None:
     if scenario.offload != ALL_THAT_CAN_BE:
-        return _among(OFFLOADS, "--offload", scenario.offload)
-    return "parameters" if scenario.strategy.lower() in ("fsdp", "zero3") or not scenario.trains else "optimizer"
+        return among(OFFLOADS, "--offload", scenario.offload)
+    is_sharded = among(STRATEGIES, "--strategy", scenario.strategy) in ("fsdp", "zero3")
+    return "parameters" if is_sharded or not scenario.trains else "optimizer"
 
 
-def _among(known: tuple[str, ...], flag: str, name: str | None) -> str | None:
+def among(known: tuple[str, ...], flag: str, name: str | None) -> str | None:
     if name is None:
         return None
-    plain = name.lower().removeprefix("torch.")
-    if (full := _SHORT.get(plain, plain)) not in known:
+    plain = re.sub(r"^.*\.|[\s_-]", "", name.lower())
+    names = {each.replace("-", ""): each for each in known} | _OTHER_NAMES
+    if (full := names.get(plain) or DTYPES.get(dtype_named(name) or "")) not in known:
         raise unknown_name(flag, name, known, f"choose among {', '.join(known)}")
     return full

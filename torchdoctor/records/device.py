@@ -58,3 +58,17 @@ class Refusal(Observation):
 class CudnnOutputChanged(Observation):
     layer: Operation
     change: Operation
+
+
+@dataclass(frozen=True)
+class DeviceFailed(Observation):
+    """A real device has given out. Its job has ended, and starts again on a simulated one."""
+
+    device: str
+    cause: Literal["unusable", "full", "assertion"]
+    text: str
+
+    @property
+    def explanation(self) -> str:
+        what = {"unusable": "cannot be used", "full": "ran out of memory", "assertion": "failed an assertion"}
+        return f"the real {self.device} device {what[self.cause]} ({self.text})"

@@ -13,7 +13,13 @@ DTYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64", "c64": "complex64",
     "c128": "complex128", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64", "u8": "uint8", "bool": "bool",
 }  # fmt: skip
+_OTHER_NAMES = {
+    "half": "f16", "float": "f32", "double": "f64", "cfloat": "c64", "cdouble": "c128", "char": "i8", "short": "i16",
+    "int": "i32", "long": "i64", "byte": "u8", "boolean": "bool", "fp16": "f16", "fp32": "f32", "fp64": "f64",
+    **{name: short for short, long in DTYPES.items() for name in (short, long)},
+}  # fmt: skip
 MAX_LENGTH = 10_000
+_CROSSED = re.compile(r"""('[^']*'|"[^"]*")|(?<![\w.])([1-9]\d*(?:\s*[xX×]\s*\d+)+)(?![\w.])""")
 _NAME = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 _BATCH_MARK = re.compile(r"\bB\s*=\s*(\d+)")
 _EXAMPLES = "write it like `x=f32[8,3,224,224]`, `i64[8,128]<50257` or `bool[8,128]`"
@@ -53,12 +59,19 @@ class InputSpec:
         return f"{self.name}={self.value!r}" if self.name else repr(self.value)
 
 
+def dtype_named(text: str) -> str | None:
+    """Our name for `float32`, `torch.float`, `FP32` or `torch.FloatTensor`."""
+    return _OTHER_NAMES.get(re.sub(r"^(torch|np|numpy)\.|tensor$", "", text.strip().lower()))
+
+
 def parse_input(text: str) -> InputSpec:
     named = _NAME.fullmatch(text)
     name, body = (named[1], named[2]) if named else (None, text)
     try:
         if len(text) > MAX_LENGTH:
             raise ValueError(f"it is longer than {MAX_LENGTH} characters")
+        body = f"[{body}]" if (crossed := _CROSSED.fullmatch(body.strip())) and crossed[2] else body
+        body = _CROSSED.sub(lambda found: found[1] or re.sub("[xX×]", ",", found[2]), body)  # `2x8`
         tree = ast.parse(_BATCH_MARK.sub(r"B(\1)", body).strip(), mode="eval").body
         # Bare brackets are a shape only at the top: further in, they are a list.
         if isinstance(tree, ast.List) and tree.elts and all(map(_is_size, tree.elts)):
@@ -73,8 +86,8 @@ def parse_input(text: str) -> InputSpec:
 
 def _value(node: ast.expr) -> Any:
     match node:
-        case ast.Subscript(value=ast.Name(id=dtype), slice=sizes):
-            return _tensor(dtype, sizes.elts if isinstance(sizes, ast.Tuple) else [sizes])
+        case ast.Subscript(value=ast.Name() | ast.Attribute() as dtype, slice=sizes):
+            return _tensor(ast.unparse(dtype), sizes.elts if isinstance(sizes, ast.Tuple) else [sizes])
         case ast.Compare(left=ast.Subscript() as left, ops=[ast.Lt() | ast.Eq() as sign], comparators=[right]):
             return _with_values(_value(left), isinstance(sign, ast.Lt), ast.literal_eval(right))
         case ast.Tuple(elts=items):
@@ -85,7 +98,13 @@ def _value(node: ast.expr) -> Any:
             return {ast.literal_eval(key): _value(value) for key, value in zip(keys, values, strict=True) if key}
         case ast.Call(func=ast.Name(id="namespace"), args=[], keywords=fields):
             return SimpleNamespace(**{field.arg: _value(field.value) for field in fields if field.arg})
+        case ast.Call(func=maker, args=[_, *_] as sizes, keywords=[]) if kind := _made_by(ast.unparse(maker)):
+            return _tensor(kind, getattr(sizes[0], "elts", sizes) if len(sizes) == 1 else sizes)
     return ast.literal_eval(node)
+
+
+def _made_by(maker: str) -> str | None:
+    return "f32" if maker.removeprefix("torch.") in ("Size", "randn") else dtype_named(maker)
 
 
 def _with_values(spec: TensorSpec, is_bound: bool, values: Any) -> TensorSpec:
@@ -111,9 +130,9 @@ def _is_size(node: ast.expr) -> bool:
     return False
 
 
-def _tensor(dtype: str, sizes: list[ast.expr]) -> TensorSpec:
-    if dtype not in DTYPES:
-        raise ValueError(f"`{dtype}` is not one of {', '.join(DTYPES)}")
+def _tensor(name: str, sizes: list[ast.expr]) -> TensorSpec:
+    if not (dtype := dtype_named(name)):
+        raise ValueError(f"`{name}` is not one of {', '.join(DTYPES)}")
     if not all(map(_is_size, sizes)):
         raise ValueError("sizes must be whole numbers")
     marked = [axis for axis, size in enumerate(sizes) if isinstance(size, ast.Call)]

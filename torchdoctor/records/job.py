@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torchdoctor.records.common import Span
+from torchdoctor.records.device import DeviceFailed
 from torchdoctor.records.lessons import Lesson
 from torchdoctor.records.scenario import AS_WRITTEN, Card, Scenario
 from torchdoctor.records.stand_ins import Choices
@@ -123,4 +124,5 @@ class Job:
     lessons: tuple[Lesson, ...] | None = None  # None until the project's scripts have been asked
     wanted: tuple[Target, ...] = ()  # the models that an attempt is to learn of. It then ends before it trains
     libraries: tuple[str, ...] = ()  # import statements worth running once, before the worker forks
+    after_failure: DeviceFailed | None = None  # of the real device, which is now simulated
     working_folder: str = field(default_factory=os.getcwd)  # the command's: a warm worker may have started elsewhere

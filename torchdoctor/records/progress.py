@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchdoctor.records.common import Observation, Span
+from torchdoctor.records.device import DeviceFailed
 from torchdoctor.records.job import Recipe, Target, Task
 from torchdoctor.records.reasons import Reason
 
@@ -82,3 +83,4 @@ class Hardware(Observation):
     real_devices: tuple[str, ...]
     mps_memory: int | None
     native_writes_guarded: bool
+    failures: tuple[DeviceFailed, ...] = ()  # of devices that are present

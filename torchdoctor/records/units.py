@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchdoctor.records.common import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)?\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?)b?|b|bytes)?\s*", re.IGNORECASE | re.ASCII)
 
 
 def format_size(size: float) -> str:
@@ -29,7 +29,7 @@ def roughly(number: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    match = _SIZE.fullmatch(text)
+    match = _SIZE.fullmatch(re.sub(r"(?<=\d)[_,](?=\d{3}(?!\d))", "", text))
     if not match:
         raise UsageError(f"`{text}` is not a size: write 24GiB, 24GB or a number of bytes")
     number, prefix, binary = match.groups()

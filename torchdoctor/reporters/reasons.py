@@ -55,6 +55,7 @@ WORDS: dict[Code, str] = {
     "needs-arguments": "the script refuses its arguments, which go after `--`: {detail}",
     "needs-settings": "the script needs the settings file `{subject}`{at}, which is never made up",
     "no-step": "the script ended with no training step",
+    "device-assertion": "a kernel failed an assertion on the real {subject} device, and none did on the simulated one",
     "stuck": "it made no headway in {detail} s{at}",
 }
 NO_SPREAD = {

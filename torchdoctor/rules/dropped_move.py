@@ -23,7 +23,7 @@ from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.loop import DroppedMove
 from torchdoctor.rules import _mends, _unregistered, rule
 from torchdoctor.source.code import calls_at
-from torchdoctor.source.editing import mend
+from torchdoctor.source.editing import mend, wrapped
 
 
 @rule(Family.DEVICE)
@@ -52,5 +52,10 @@ def dropped_move(evidence: Evidence) -> Iterator[Fault]:
 
 
 def _assigned(places: list[Span | None]) -> Iterator[Mend]:
-    edits = (_mends.assigning(call) for at in places for call in calls_at(at) if isinstance(call.parent.node, ast.Expr))
+    calls = [call for at in places for call in calls_at(at)]
+    edits = [_mends.assigning(call) for call in calls if isinstance(call.parent.node, ast.Expr)]
+    for row in dict.fromkeys(call.parent for call in calls if isinstance(call.parent.node, ast.Tuple)):
+        names = [moved.path for each in row.node.elts if (moved := row.of(each).receiver) and moved.path]
+        if isinstance(row.parent.node, ast.Expr) and len(names) == len(row.node.elts):
+            edits.append(wrapped(row, f"{', '.join(names)} = ", ""))
     return mend("assign the result", *edits, keeps=Keeps.LOSSES)

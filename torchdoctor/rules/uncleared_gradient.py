@@ -14,6 +14,7 @@ Accumulation, where several backward passes go into one step and are then cleare
     optimizer.step()
 """
 
+import ast
 from collections.abc import Iterator
 
 from torchdoctor.records.common import Span
@@ -23,7 +24,7 @@ from torchdoctor.records.fixes import Keeps, Mend
 from torchdoctor.records.loop import Uncleared
 from torchdoctor.rules import _mends, _wording, rule
 from torchdoctor.source import editing
-from torchdoctor.source.code import calls_at
+from torchdoctor.source.code import LOOPS, calls_at
 from torchdoctor.source.editing import mend
 
 
@@ -45,8 +46,11 @@ def uncleared_gradient(evidence: Evidence) -> Iterator[Fault]:
 
 
 def _cleared(stepped: Span | None) -> Iterator[Mend]:
-    """After the step, which suits a loop that accumulates too."""
+    """After the step. Where they are cleared now and then, it may be the step that is misplaced."""
     for step in calls_at(stepped):
+        tests = (test for loop in list(step.around(*LOOPS))[:1] for test in loop.within(ast.If))
+        if any(test.calls("zero_grad") and not test.holds(step) for test in tests):
+            continue
         if optimizer := _mends.optimizer_of(step):
             edits = editing.after(_mends.end_of_step(step), f"{optimizer.text}.zero_grad()")
             yield from mend("clear the gradients after each step", edits, keeps=Keeps.OUTPUTS)

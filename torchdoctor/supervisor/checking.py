@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died
+from torchdoctor.records.device import DeviceFailed
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Target
 from torchdoctor.records.progress import Finished, Found, Remark, Resolved, Stage, Withdrawn
@@ -41,6 +42,8 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                     pool.submit(follower)
             if isinstance(observation, Stage):
                 progress(f"{job.target.name or 'file'}: {observation.name}")
+            elif isinstance(observation, DeviceFailed):
+                seen[job.target] = [each for each in seen[job.target] if each.device != job.device]
             else:
                 seen[job.target] += _observed(job, observation)
     found = (model for target in targets for model in models.get(target, (target,)))

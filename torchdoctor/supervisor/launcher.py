@@ -20,7 +20,7 @@ _kept: list["Launcher"] = []
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str] | None = None) -> None:
         self.scratch = os.path.realpath(tempfile.mkdtemp(prefix="td"))  # short: a socket's path holds 108 bytes
         self._log = os.path.join(self.scratch, "log")
         with open(self._log, "wb") as log:
@@ -30,7 +30,10 @@ class Launcher:
                 stdout=subprocess.DEVNULL,
                 stderr=None if os.environ.get("TORCHDOCTOR_DEBUG") else log,
                 bufsize=0,
-                start_new_session=True,  # Ctrl+C is for the command, which then ends the workers itself
+                env=os.environ | (variables or {}),
+                # Ctrl+C is for the command, which then ends the workers itself. Each system ignores one of these.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         atexit.register(self.close)
         self._jobs = 0

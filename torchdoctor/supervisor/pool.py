@@ -3,21 +3,22 @@
 import os
 import pickle
 import shutil
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchdoctor import system
 from torchdoctor.records import wire
 from torchdoctor.records.common import Observation, WorkerError
 from torchdoctor.records.crash import Died
+from torchdoctor.records.device import DeviceFailed
 from torchdoctor.records.job import Job, Target
 from torchdoctor.records.loop import Printed
 from torchdoctor.records.progress import Finished, Stage
 from torchdoctor.records.reasons import Gap
 from torchdoctor.records.units import MIB
+from torchdoctor.source import environment
 from torchdoctor.supervisor import interrupts, launcher
 from torchdoctor.supervisor.stacks import innermost_user_frame, is_in_torch
 
@@ -29,6 +30,7 @@ MAX_OUTPUT = 64 * MIB
 @dataclass
 class _Running:
     job: Job
+    worker: launcher.Launcher
     folder: str
     reader: wire.Reader
     pid: int | None = None
@@ -37,11 +39,16 @@ class _Running:
 
 
 class Pool:
-    """Jobs may be submitted while `results` is being read. Those of earlier targets go first."""
+    """Jobs may be submitted while `results` is being read. Those of earlier targets go first.
+
+    After `DeviceFailed` a job starts again, and what it has sent so far is to be dropped.
+    """
 
     def __init__(self, width: int | None = None) -> None:
         self._launcher = launcher.obtain()
         self._is_shared = launcher.is_kept(self._launcher)
+        self._others: dict[environment.Variables, launcher.Launcher] = {}
+        self._failures: dict[Job | str, DeviceFailed] = {}  # for one job, or for all on a device
         self._width = width or system.affordable_workers()
         self._waiting: dict[Target, list[Job]] = {}
         self._order: dict[Target, int] = {}
@@ -56,6 +63,8 @@ class Pool:
             self._retire(running)
         if not self._is_shared:
             self._launcher.close()
+        for other in self._others.values():
+            other.close()
 
     def submit(self, job: Job) -> None:
         self._order.setdefault(job.target, len(self._order))
@@ -75,7 +84,7 @@ class Pool:
             clock = now
             for running in list(self._running):
                 yield from ((running.job, seen) for seen in self._attend(running))
-            if self._running and (failure := self._launcher.failure()):
+            if failure := next(filter(None, (running.worker.failure() for running in self._running)), None):
                 raise WorkerError(f"the worker could not start: {failure}")
 
     def _abandon(self) -> Iterator[tuple[Job, Observation]]:
@@ -93,11 +102,23 @@ class Pool:
             job = self._waiting[target].pop(0)
             if not self._waiting[target]:
                 del self._waiting[target]
-            folder = self._launcher.new_folder()
+            folder = (worker := self._worker_for(job)).new_folder()
             with open(os.path.join(folder, wire.JOB), "wb") as file:
-                pickle.dump(job, file)
-            self._running.append(_Running(job, folder, wire.Reader(folder)))
-            self._launcher.launch(folder)
+                pickle.dump(self._as_sent(job), file)
+            self._running.append(_Running(job, worker, folder, wire.Reader(folder)))
+            worker.launch(folder)
+
+    def _worker_for(self, job: Job) -> launcher.Launcher:
+        """What a file sets before it imports torch comes too late for a worker that has imported it already."""
+        if not (variables := environment.set_before_torch(job.target.file)):
+            return self._launcher
+        if variables not in self._others:
+            self._others[variables] = launcher.Launcher(dict(variables))
+        return self._others[variables]
+
+    def _as_sent(self, job: Job) -> Job:
+        failure = self._failures.get(job) or self._failures.get(job.device)
+        return replace(job, options=replace(job.options, simulate=True), after_failure=failure) if failure else job
 
     def _attend(self, running: _Running) -> Iterator[Observation]:
         records = running.reader.receive()
@@ -111,6 +132,11 @@ class Pool:
             if isinstance(record, wire.Exited):
                 record = _death(running, record.code)
             yield record
+            if isinstance(record, DeviceFailed):
+                self._failures[record.device if record.cause == "unusable" else running.job] = record
+                self._retire(running)
+                self.submit(running.job)
+                return
             if isinstance(record, Finished | Died):  # it has ended its own children, or they are orphans
                 self._retire(running, system.kill_group)
                 return
@@ -140,7 +166,7 @@ def _output(running: _Running) -> Iterator[Printed]:
 
 
 def _death(running: _Running, code: int) -> Died:
-    name = {number.value: number.name for number in signal.Signals}.get(-code)
+    name = system.cause_of_death(code)
     place = innermost_user_frame(running.folder, running.job.target)
     return Died(name, None if name else code, running.stage, place, is_in_torch(running.folder))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torchdoctor.records.common import Observation
 from torchdoctor.records.crash import Died, Raised
+from torchdoctor.records.device import DeviceFailed
 from torchdoctor.records.evidence import Evidence, Observed
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.loop import CannotFork, Diverted, FailedAfterCut, Interim, Printed, Probed, RunSummary, Step
@@ -148,6 +149,10 @@ def _watch(accounts: dict[Job, _Account], asked_as: dict[Job, Job], pool: Pool, 
             asked_as[whole] = asked_as.pop(job)
             accounts[asked_as[whole]] = _Account([_RUN_AGAIN])
             pool.submit(whole)
+        elif isinstance(observation, DeviceFailed):
+            if job.task == "run" and job in asked_as:
+                echo(f"torchdoctor: {observation.explanation}, so the script starts again\n".encode())
+                accounts[asked_as[job]] = _Account(on_own_data=accounts[asked_as[job]].on_own_data)
         elif isinstance(observation, CannotFork):
             probing = replace(job, task="capture", script=replace(job.script, allow_writes=False))
             asked_as[probing] = asked_as[job]

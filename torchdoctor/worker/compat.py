@@ -68,6 +68,7 @@ BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 Dropout = torch.nn.modules.dropout._DropoutNd
 Convolution = torch.nn.modules.conv._ConvNd
 DistributedDataParallel = torch.nn.parallel.DistributedDataParallel
+STARTS_CUDA = "_lazy_init"  # in `torch.cuda`, where C++ looks it up too
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 _schedules = torch.optim.lr_scheduler
 # The last three do not call the first one's constructor.

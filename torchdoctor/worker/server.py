@@ -1,5 +1,6 @@
 """The warm worker: import torch once, then start a process for each job whose folder is named on standard input."""
 
+import contextlib
 import gc
 import os
 import pickle
@@ -14,17 +15,21 @@ from torchdoctor.records import wire
 from torchdoctor.records.job import Job
 from torchdoctor.worker import channel
 
+SPARE, MOST_SPARES = "spare", 6
 
-def main(scratch: str, only_job: str | None = None) -> None:
-    if only_job:
-        _warm_up()
-        _work(os.path.join(scratch, only_job))
-    if system.CAN_FORK:
+
+def main(scratch: str, role: str | None = None) -> None:
+    if role == SPARE or system.CAN_FORK:
         _warm_up()
     workers: set[int] = set()
+    spares = None if role == SPARE or system.CAN_FORK else _Spares(workers)
     # Unbuffered, because a fork must not inherit a reader that holds its lock or the next job's name.
     for name in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
-        _start(os.path.join(scratch, os.fsdecode(name).strip()), workers)
+        folder = os.path.join(scratch, os.fsdecode(name).strip())
+        if role == SPARE:
+            _import_libraries(_job_in(folder))
+            _work(folder)
+        _start(folder, workers, spares)
     # Standard input has closed: the command was killed, and could not tidy up.
     for pid in list(workers):
         system.kill_tree(pid)
@@ -49,13 +54,35 @@ def _warm_up() -> None:
     gc.enable()
 
 
-def _start(folder: str, workers: set[int]) -> None:
+class _Spares:
+    """Where there is no fork, processes import torch before there is a job for them."""
+
+    def __init__(self, workers: set[int]) -> None:
+        self._workers = workers
+        self._ready = [self._new() for _ in range(min(system.affordable_workers(), MOST_SPARES))]
+
+    def _new(self) -> subprocess.Popen[bytes]:
+        # In a virtual environment on macOS or Windows, `orig_argv[0]` may be the base interpreter, which has no torch.
+        process = subprocess.Popen([sys.executable, *sys.orig_argv[1:], SPARE], stdin=subprocess.PIPE, bufsize=0)
+        self._workers.add(process.pid)
+        return process
+
+    def give(self, folder: str) -> subprocess.Popen[bytes]:
+        process = self._ready.pop(0)
+        assert process.stdin
+        with contextlib.suppress(OSError):  # it has died, and its status will say so
+            process.stdin.write(os.fsencode(os.path.basename(folder)) + b"\n")
+        self._ready.append(self._new())
+        return process
+
+
+def _start(folder: str, workers: set[int], spares: _Spares | None) -> None:
     writer = wire.Writer(folder)
-    if system.CAN_FORK:
+    if spares is None:
         _import_libraries(_job_in(folder))
         pid, wait = system.fork(lambda: _work(folder))
     else:
-        process = subprocess.Popen([*sys.orig_argv, os.path.basename(folder)], stdin=subprocess.DEVNULL)
+        process = spares.give(folder)
         pid, wait = process.pid, process.wait
 
     def reap() -> None:

@@ -27,7 +27,10 @@ def write(report: Report, stream: TextIO) -> None:
     ]
     run = {
         "tool": {"driver": {"name": "torchdoctor", "version": __version__, "rules": [_rule(name) for name in names]}},
-        "invocations": [{"executionSuccessful": report.exit_status != 2, "toolExecutionNotifications": gaps}],
+        # GitHub refuses a run that was not successful, findings and all. A gap is a notification, and the exit status.
+        "invocations": [
+            {"executionSuccessful": True, "exitCode": report.exit_status, "toolExecutionNotifications": gaps}
+        ],
         "columnKind": "unicodeCodePoints",
         "results": [_result(finding, names.index(finding.rule), report) for finding in report.findings],
     }

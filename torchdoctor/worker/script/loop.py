@@ -126,6 +126,7 @@ class Loop(Observer):
         self.values_are_sound = True  # until a NaN has spoilt them, or a tensor was too large to compute
         self.tested_nan = False  # the last tensor that the script looked at held NaN or Inf
         self.ended = False  # the script has returned
+        self.is_past_training = False  # it has returned, or been taken out of its loops
         self._backward: Backward | None = None
         self._observers: list[Observer] = []
         self._updates_made = 0

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchdoctor.records.common import Span
-from torchdoctor.source import mentions, syntax
+from torchdoctor.source import syntax
+from torchdoctor.source.milestones import nest_at
 from torchdoctor.worker import channel
 from torchdoctor.worker.script import scopes
 
@@ -27,9 +28,7 @@ def rounds() -> list[Round]:
     """The outermost first."""
     found = []
     for frame in reversed(scopes.user_frames()):
-        around = mentions.statements_around(Span(frame.f_code.co_filename, frame.f_lineno))
-        start = max((n for n, node in enumerate(around) if isinstance(node, syntax.FUNCTIONS)), default=0)
-        for loop in around[start:]:
+        for loop in (each.node for each in reversed(nest_at(Span(frame.f_code.co_filename, frame.f_lineno)))):
             if isinstance(loop, ast.For | ast.While):
                 count = (
                     _count(loop.iter, frame.f_globals | scopes.locals_of(frame)) if isinstance(loop, ast.For) else None
@@ -78,3 +77,15 @@ def of_trainer() -> tuple[int, int] | None:
         updates = running.max_steps if running.max_steps > 0 else math.ceil(each) * running.max_epochs
         return (math.ceil(updates / math.ceil(each)), updates) if updates > 0 else None
     return None
+
+
+def make_trainer_validate() -> bool:
+    """After this step, if it means to at all."""
+    library, running = trainer()
+    if library == "transformers" and running.args.eval_strategy != "no":
+        running.control.should_evaluate = True
+        return True
+    if library == "lightning" and running.enable_validation:
+        running.val_check_batch = running.check_val_every_n_epoch = 1
+        return True
+    return False

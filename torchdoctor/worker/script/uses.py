@@ -49,6 +49,11 @@ class Uses(Observer):
         self._by_key: dict[Any, Use] = {}
         self._carried: weakref.WeakKeyDictionary[Facts, int] = weakref.WeakKeyDictionary()
 
+    def validated_at(self) -> set[int]:
+        """The steps after which a model was evaluated."""
+        checks = (use for use in self.all() if (use.scored or not use.training) and not use.trains)
+        return {step for use in checks for step in use.steps}
+
     def all(self) -> list[Use]:
         return list(self._by_key.values())
 

@@ -16,10 +16,12 @@ from torchdoctor.records.units import count_of
 from torchdoctor.source import mentions, reading, scripts
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses.activations import Activations
+from torchdoctor.worker.blame import failures
 from torchdoctor.worker.script import endings, execution, want_of_data
 from torchdoctor.worker.script.loaders import MIN_PREDICTIONS, Loaders
 from torchdoctor.worker.script.loop import Backward, Forward, Loop, Watcher
 from torchdoctor.worker.script.ranks import ranks
+from torchdoctor.worker.script.skipping import Skipping
 from torchdoctor.worker.script.stand_ins import batches
 from torchdoctor.worker.script.updates import Update
 from torchdoctor.worker.script.watchers.accumulation import Accumulations
@@ -80,6 +82,7 @@ class Watch(Watcher):
         self._vitals = Vitals(loop, self._loaders, self._timing)
         self._samples = Samples(loop, self._loaders, self._sources)
         self._capture = Capture(loop, self._samples, job)
+        self._skipping = Skipping(loop, job, lambda: self._end("limit"))
         loop.models.files.add(job.target.file)
 
     def install(self) -> None:
@@ -120,16 +123,24 @@ class Watch(Watcher):
             ranks.collectives.watch(ranks.rank, self._end_for_a_hang)
         try:
             script()
+            self._skipping.stop()
             if ranks.collectives and os.getpid() == self._pid:
                 ranks.collectives.enter("end")
             threading._shutdown()  # type: ignore[attr-defined]  # Python waits for the script's threads
         except BaseException as error:
             if os.getpid() == self._pid:
                 channel.debug(error)
+                self._skipping.stop()
+                if self._skipping.has_begun and not self._is_surely_its_own(error):  # it may come of what was skipped
+                    self._skipping.failure = None if isinstance(error, KeyboardInterrupt) else failures.reason(error)
+                    self._end("limit")
                 self._report(endings.beneath(error))
                 self._end("stopped")
             os._exit(1)
         if os.getpid() == self._pid:
+            self.loop.is_past_training = True
+            if self._skipping.has_begun:
+                self._end("limit")
             self.loop.ended = True
             if not (self.loop.uses.all() or ranks.has_forked) and (missed := want_of_data.missed(None)):
                 channel.send(missed)
@@ -137,6 +148,7 @@ class Watch(Watcher):
             self._capture.finish()
 
     def _look_away(self) -> None:
+        self._skipping.stop()
         self._resume = self.loop.look_away()
 
     def _follow_rank(self, work: Callable[[], None]) -> None:
@@ -152,6 +164,9 @@ class Watch(Watcher):
             allowed = max(self._limit, ROLLOUT) * ROLLOUT if self._may_train or loop.step else self._limit
         if calls > allowed:
             self._end("limit")
+        is_new = not any(0 < step <= self._limit for step in forward.use.steps)
+        if self._skipping.has_begun and calls > MIN_PREDICTIONS // 2 and is_new and not forward.use.trains:
+            self._skipping.hurry()
         self._publish_if_due()
 
     def backward_starting(self, backward: Backward) -> None:
@@ -160,7 +175,7 @@ class Watch(Watcher):
             self._end("limit")
 
     def updating(self, update: Update) -> None:
-        if update.step > self._limit:
+        if update.step > self._limit and not self._skipping.goes_on(update.step, self._deadline):
             self._end("limit")
         if update.step <= EARLY_STEPS:
             self._published = 0
@@ -186,6 +201,9 @@ class Watch(Watcher):
 
     def _conclude(self, ending: Literal["finished", "limit", "stopped"]) -> None:
         """What holds is sent first, in case an experiment on the script's data never returns."""
+        self._skipping.stop()
+        for remark in self._skipping.remarks():
+            channel.send(remark)
         self._publish(ending)
         if ranks.count == 1 and not ranks.has_forked and mentions.uses_distributed(self.loop.models.files):
             channel.send(
@@ -231,10 +249,14 @@ class Watch(Watcher):
         ):
             channel.send(gap)
             return
-        in_a_model = loop.failed_backward or (loop.forward and failed_calls(error))
-        if self._loaders.has_cut and not in_a_model and not want_of_data.holds_for_any_data(error):
+        if self._loaders.has_cut and not self._is_surely_its_own(error):
             channel.send(FailedAfterCut())
         channel.send(endings.describe(error, loop, self._sources))
+
+    def _is_surely_its_own(self, error: BaseException) -> bool:
+        """And not for want of the batches or steps that were left out."""
+        in_a_model = self.loop.failed_backward or (self.loop.forward and failed_calls(error))
+        return isinstance(error, Exception) and (bool(in_a_model) or want_of_data.holds_for_any_data(error))
 
 
 def _may_resume(job: Job) -> bool:

@@ -11,7 +11,7 @@ from torchdoctor.records.progress import Finished
 from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, devices, drafts, guards, probes
 from torchdoctor.worker.blame import failures
-from torchdoctor.worker.devices import kernels
+from torchdoctor.worker.devices import breakdowns, kernels
 from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.script import stand_ins
 from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
@@ -49,6 +49,8 @@ def perform(job: Job, folder: str) -> None:
     drafts.install(job.options)
     devices.equip(job.options)
     spawned.follow(job, folder)
+    if job.after_failure:
+        breakdowns.tell_of(job.after_failure)
     if job.task in _BUILD_A_MODEL:
         stand_ins.install_for_constructors()
     try:

@@ -54,7 +54,7 @@ def _watch(job: Job) -> None:
     # A device that the user asks for, and the script does not name, stands in for the one that it does.
     retarget = job.options.devices_chosen and job.device not in job.script.accelerators
     machine.stands_in = retarget and job.device != "cpu"
-    prepare(job.device, job.options.simulate, retarget)
+    prepare(job.device, job.options.simulate, retarget, is_scripts=True)
     weightless.allowance = int(psutil.virtual_memory().available * MEMORY_SHARE) // ranks.count
     channel.send(OnDevice(machine.simulated))
     channel.send(Mentioned((job.device,)))

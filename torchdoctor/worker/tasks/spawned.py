@@ -30,7 +30,7 @@ def _join(job: Job, folder: str, kind: str, simulated: bool, retarget: bool, sta
     drafts.install(job.options)
     devices.equip(job.options)
     machine.stands_in = stands_in
-    prepare(kind, simulated, retarget)
+    prepare(kind, simulated, retarget, is_scripts=True)
     if job.script.choices is not None:
         stand_ins.install(job.script)
     follow(job, folder)

@@ -138,7 +138,7 @@ class Modes(Watcher):
 
     def _may_yet_train(self, use: Use) -> bool:
         """Its backward may be still to come."""
-        is_new = use.steps == {self.loop.step} and not self.loop.ended
+        is_new = use.steps == {self.loop.step} and not self.loop.is_past_training
         return is_new and use.training and bool(self.loop.updates.optimizers)
 
     def _is_acting(self, use: Use) -> bool:

@@ -57,6 +57,8 @@ class Vitals(Watcher):
         self._record(update, skipped=True)
 
     def _record(self, update: Update, skipped: bool) -> None:
+        if update.step > self.loop.options.steps:
+            return
         optimizer = update.optimizer
         key = id(update.parameters[0]) if optimizer and update.parameters else None
         self._updaters[key] = type(optimizer).__name__ if optimizer else "hand-written updates"
@@ -89,11 +91,10 @@ class Vitals(Watcher):
 
     def summary(self, ending: Literal["finished", "limit", "stopped"]) -> RunSummary:
         loop = self.loop
-        checks = (use for use in loop.uses.all() if (use.scored or not use.training) and not use.trains)
         return RunSummary(
             ending,
             epochs=len(self._epoch_values) or self._loaders.epochs,
-            validations=len({step for use in checks for step in use.steps}),
+            validations=len(loop.uses.validated_at()),
             backwards=loop.backwards,
             updaters=tuple(self._updaters.values()),
             peak=loop.peak,

@@ -1,6 +1,6 @@
 """Small programs, each with the fault that a device should find in it, or none.
 
-They need only torch and NumPy, since `make calibrate` also runs them on hardware. They assert what they expect to see.
+`torchdoctor calibrate` also runs them on hardware. They assert what they expect to see.
 """
 
 import hashlib

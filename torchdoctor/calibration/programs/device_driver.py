@@ -61,7 +61,7 @@ def main(device, mode, output, only=""):
         for case in cases_for(device):
             if only in case.name and case.gpus <= gpus and (case.on_hardware or mode == "simulated"):
                 torch.manual_seed(0)
-                outcomes[case.name] = {"source": case.fingerprint, **attempt(case)}
+                outcomes[case.name] = {"source": case.fingerprint, "on_hardware": case.on_hardware, **attempt(case)}
                 if mode != "simulated":  # after some errors the device is unusable, and what followed would mislead
                     print(f"after {case.name}:", torch.ones(1, device=device).item(), file=sys.stderr)
                 if faults:
