@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from torchdoctor.source import caches
 from torchdoctor.supervisor import launcher
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+_CACHE = tempfile.TemporaryDirectory()  # not the user's own
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "torchdoctor"]

@@ -58,7 +58,7 @@ def test_probes_feed_rules_that_exist_and_take_only_observations_from_them():
 def test_a_probe_that_feeds_no_wanted_rule_is_skipped():
     assert chosen(select=["dropout-in-eval"]) == {"dropout"}
     assert chosen(select=["batch"]) == {"batches"}
-    assert chosen() - chosen(ignore=["numerics"]) == {"non_finite", "edge_inputs", "precision"}
+    assert chosen() - chosen(ignore=["numerics"]) == {"non_finite", "precision"}
     assert chosen(select=["unused-suppression"]) == chosen() == {probe.name for probe in probes.every()} - {"outputs"}
 
 

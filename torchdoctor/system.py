@@ -38,6 +38,12 @@ def affordable_workers() -> int:
     return max(min(usable_cores(), int(psutil.virtual_memory().total) >> 31), 1)
 
 
+def outline() -> tuple[object, ...]:
+    """What a result may depend on, apart from files: the memory, and whether a GPU's driver is there."""
+    drivers = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg", r"C:\Windows\System32\nvcuda.dll"
+    return psutil.virtual_memory().total >> 30, *map(os.path.exists, drivers)
+
+
 def fork(work: Callable[[], None]) -> tuple[int, Callable[[], int]]:
     """Where `CAN_FORK`. `work` ends the child itself. Gives its pid, and a function that waits for its exit status."""
     pid = 0

@@ -61,6 +61,7 @@ def check(
             simulate=simulate,
             autocast=half,
             steps=_positive("steps", steps) or settings.steps,
+            steps_chosen=steps is not None or settings.steps != Options.steps,
             timeout=_positive("timeout", timeout) or settings.timeout,
             inputs=shipment.specs,
             budget=card.memory if card else None,

@@ -41,6 +41,7 @@ class Options:
     jobs: int | None = None  # workers at once
     rules: frozenset[str] | None = None  # those that are wanted; None for all
     steps_chosen: bool = False
+    notes_reads: bool = False  # for the cache, and for `--watch`
     drafts: tuple[tuple[str, bytes], ...] | None = None  # while fixes are tried: files, and what to read for each
 
     @property
@@ -87,7 +88,12 @@ class Recipe:
     init_guessed: bool = False
     placeholders: frozenset[Placeholder] = frozenset()
     heavy: bool = False  # a step takes long enough to be worth running without values, where they add nothing
+    busy: bool = False  # it makes so many small operations that watching them is most of the cost
     accelerators: tuple[str, ...] = ()  # those that the code names
+
+    @property
+    def is_costly(self) -> bool:
+        return self.heavy or self.busy
 
 
 @dataclass(frozen=True)

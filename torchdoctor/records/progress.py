@@ -61,6 +61,11 @@ class Remark(Observation):
 
 
 @dataclass(frozen=True)
+class FellBack(Remark):
+    """A real device gave out, which it may not do next time."""
+
+
+@dataclass(frozen=True)
 class Stage(Observation):
     repeatable = True
     name: str

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 JOB, RECORDS, STACK, OUTPUT = "job", "records", "stack", "output"
+UNKNOWABLE = "?"  # in place of a path: another program has run, and may have read anything
 _HEADER = 4
 
 
@@ -20,6 +21,11 @@ class Started:
 @dataclass(frozen=True)
 class Exited:
     code: int  # negative for a signal
+
+
+@dataclass(frozen=True)
+class Consulted:
+    paths: tuple[str, ...]  # a folder that was listed ends with a separator
 
 
 class Writer:

@@ -64,13 +64,20 @@ def _may_import(importer: str, names: set[str], file: str, project: Project) -> 
     return path.stem in names and (path.parent.name in names or not has_its_own)
 
 
+def _folders_above(script: str) -> list[Path]:
+    top = folders.project_of(script)
+    return [folder for folder in Path(script).parents if folder.is_relative_to(top)]
+
+
+def readmes_of(script: str) -> list[Path]:
+    named = (file for folder in _folders_above(script) for file in sorted(folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee]*")))
+    return [file for file in named if file.is_file()]
+
+
 def documented(script: str) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The working folder and the arguments of each command in a README that starts it, and has no blank to fill."""
-    top = folders.project_of(script)
-    above = [folder for folder in Path(script).parents if folder.is_relative_to(top)]
-    for readme in (
-        file for folder in above for file in sorted(folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee]*")) if file.is_file()
-    ):
+    above = _folders_above(script)
+    for readme in readmes_of(script):
         with readme.open(encoding="utf-8-sig", errors="replace") as stream:
             text = re.sub(r"\\\s*\n", " ", stream.read(reading.MAX_FILE_BYTES))
         for path, rest in re.findall(

@@ -1,5 +1,6 @@
 """The order of work for `check`: survey each file, examine each model, then size it and try it on each device."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,8 +20,13 @@ from torchdoctor.supervisor.pool import Pool
 Progress = Callable[[str], None]
 
 
-def gather(targets: Sequence[Target], options: Options, progress: Progress) -> list[Evidence]:
-    """Evidence for each model, in the order asked for. A file that yields no model stands in for them."""
+def gather(
+    targets: Sequence[Target], options: Options, progress: Progress, consulted: set[str] | None = None
+) -> list[Evidence]:
+    """Evidence for each model, in the order asked for. A file that yields no model stands in for them.
+
+    `consulted` gains the paths that the result depends on, if the options ask for those.
+    """
     seen: dict[Target, list[Observed]] = {target: [] for target in targets}
     models: dict[Target, tuple[Target, ...]] = {}
     claims = Claims(targets)
@@ -46,6 +52,8 @@ def gather(targets: Sequence[Target], options: Options, progress: Progress) -> l
                 seen[job.target] = [each for each in seen[job.target] if each.device != job.device]
             else:
                 seen[job.target] += _observed(job, observation)
+    if consulted is not None:
+        consulted.update(pool.consulted, (os.path.abspath(target.file) for target in targets))
     found = (model for target in targets for model in models.get(target, (target,)))
     gathered = (Evidence(model, options, (*seen[model], *_rejected_cells(model))) for model in found)
     return [evidence for evidence in gathered if not evidence.first(Withdrawn)]
@@ -59,8 +67,8 @@ def _rejected_cells(model: Target) -> Iterator[Observed]:
 
 
 def _followers(job: Job, resolved: Resolved) -> list[Job]:
-    if resolved.recipe.heavy:  # the shapes of tensors without data come from code that takes a second to import
-        job = replace(job, libraries=(*job.libraries, "import torch._dynamo"))
+    if resolved.recipe.heavy:  # the shapes of tensors without data come from code that is slow to import
+        job = replace(job, libraries=(*job.libraries, "import torch.fx.experimental.symbolic_shapes"))
     return [replace(job, task=task, device=device, recipe=resolved.recipe) for task, device in resolved.jobs]
 
 

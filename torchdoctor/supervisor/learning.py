@@ -23,6 +23,7 @@ def results(pool: Pool, progress: Callable[[str], None]) -> Iterator[tuple[Job, 
     for job, observation in pool.results():
         if isinstance(observation, WouldGuess):
             starts[job] = [start for script in observation.scripts for start in _starts(script)][:STARTS_FOR_A_MODEL]
+            pool.consulted.update(str(file) for each in observation.scripts for file in entry_points.readmes_of(each))
         elif job not in starts:
             yield job, observation
     known: dict[Start, tuple[Lesson, ...]] = {}

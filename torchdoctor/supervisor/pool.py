@@ -49,6 +49,7 @@ class Pool:
         self._is_shared = launcher.is_kept(self._launcher)
         self._others: dict[environment.Variables, launcher.Launcher] = {}
         self._failures: dict[Job | str, DeviceFailed] = {}  # for one job, or for all on a device
+        self.consulted: set[str] = set()
         self._width = width or system.affordable_workers()
         self._waiting: dict[Target, list[Job]] = {}
         self._order: dict[Target, int] = {}
@@ -126,6 +127,9 @@ class Pool:
         for record in records:
             if isinstance(record, wire.Started):
                 running.pid = record.pid
+                continue
+            if isinstance(record, wire.Consulted):
+                self.consulted.update(record.paths)
                 continue
             if isinstance(record, Stage):
                 running.stage = record.name

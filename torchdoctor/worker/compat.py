@@ -11,6 +11,7 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -76,6 +77,7 @@ SCHEDULERS = _schedules.LRScheduler, _schedules.SequentialLR, _schedules.Chained
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NO_FORWARD = torch.nn.Module.forward
+_PLAIN = {_Tensor, torch.nn.Parameter}
 
 
 class LightDispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
@@ -196,7 +198,7 @@ def run_composite(operator: Any, args: Any, kwargs: Any) -> Any:
 
 def storage_of(tensor: torch.Tensor) -> Any:
     """The object that stands for a tensor's memory. Call it with torch functions off."""
-    if type(tensor) is not _Tensor and (inner := wrapped_tensors(tensor)):
+    if type(tensor) not in _PLAIN and (inner := wrapped_tensors(tensor)):
         return storage_of(inner[0])
     try:
         return TensorBase.untyped_storage(tensor)
@@ -415,8 +417,13 @@ def keep_dynamo_out() -> None:
 
         return run
 
+    def unless_loaded(function: Any, name: str, default: Any) -> Any:
+        return getattr(function, name, default if "torch._dynamo" in sys.modules else function)
+
     import torch.utils.checkpoint
 
+    # So do hundreds of meta kernels, which nothing lists. Their wrapper asks `getattr` whether that has been done.
+    patches.replace(torch._compile, getattr=unless_loaded)
     owners = [value for value in vars(torch.optim).values() if isinstance(value, type)]
     for owner in (*owners, torch.utils.checkpoint):
         for name, method in list(vars(owner).items()):

@@ -98,18 +98,22 @@ _imported: set[str] = set()
 
 
 def _import_libraries(job: Job) -> None:
+    from torchdoctor.worker import tasks
     from torchdoctor.worker.guards import network
 
+    gc.disable()
+    sys.dont_write_bytecode = False
+    tasks.function_for(job)
+    sys.dont_write_bytecode = True
     if not job.script.allow_network:
         network.go_offline()
     for statement in job.libraries:
         if statement not in _imported:
             _imported.add(statement)
-            gc.disable()
             with channel.tolerating():  # the job reports it, if the model needs it
                 exec(statement, {})
-            gc.freeze()
-            gc.enable()
+    gc.freeze()
+    gc.enable()
 
 
 def _job_in(folder: str) -> Job:

@@ -70,6 +70,7 @@ class Bench:
         self.subject, self.model = subject, subject.model
         self.answers: dict[Any, Any] = {}
         self._dispatch, self._needs_grad = compat.dispatch_as_now(), False
+        self._draws: dict[bool, bool] = {}  # in training and in eval mode, once a pass has shown it
         self._as_built = self._noisy = self._snapshot()
         with unobserved():
             self.inputs = subject.inputs.changed(lambda _, t: t.detach().cpu().requires_grad_(t.requires_grad))
@@ -79,7 +80,6 @@ class Bench:
                 for name, value in self.model.state_dict().items()
                 if torch.is_tensor(value) and not nn.parameter.is_lazy(value)
             }
-            preparation.perturb(self.model, faint_too=True)
             self._prime()
             self._noisy = self._snapshot()
 
@@ -90,13 +90,17 @@ class Bench:
         """Some layers initialise themselves from their first batch. Batch norm gets real statistics, without which
         many networks ignore their input."""
         norms = {norm: norm.momentum for norm in self.model.modules() if isinstance(norm, compat.BatchNorm)}
-        for norm in norms:
-            norm.momentum = 1.0
-        before = self._snapshot()
-        if (first := self.record(training=True, afresh=False)).error:
-            before.restore()
+
+        def first_pass() -> Recording:
+            preparation.perturb(self.model, faint_too=True)
+            for norm in norms:
+                norm.momentum = 1.0
+            return self.record(training=True, afresh=False)
+
+        if (first := first_pass()).error:
+            self._as_built.restore()
             self._needs_grad = True  # forward may differentiate
-            first = self._must(self.record(training=True, afresh=False))
+            first = self._must(first_pass())
         held = (holding for holding in holdings.holdings(self.model) if isinstance(holding.value, torch.Tensor))
         self.kept_from_first_call = {
             each.path for each in held if (maker := first.maker_of(each.value)) and maker.sources
@@ -146,12 +150,15 @@ class Bench:
             with channel.tolerating() as failed:
                 model.train(training)
                 reseed(0)
-                with tracer.watching(recording):
+                draws = self._draws.get(training, self._draws.get(True, True))  # only operators show which call does
+                with contextlib.nullcontext() if draws else self.subject.lightly(), tracer.watching(recording):
                     recording.result = batch.call(model)
                     if self.subject.loss and inputs is None:
                         with channel.tolerating():  # it was captured in one mode, and the other may return less
                             recording.scored = self.subject.loss(recording.result)
         recording.error = next(iter(failed), None)
+        if not failed:
+            self._draws.setdefault(training, any(node.draws for node in recording.nodes))
         return recording
 
     def attempt(self, inputs: Inputs, training: bool = False, afresh: bool = True) -> Recording | None:

@@ -41,7 +41,7 @@ def worst_in(tensor: torch.Tensor) -> Value | None:
     if not tensor.is_floating_point() or tensor.is_meta or tensor.is_nested:
         return None
     with unobserved():
-        if facts(tensor).blank or tensor.element_size() == 1:
+        if tensor.element_size() == 1 or facts(tensor).blank:
             return None
         values = tensor if tensor.layout == torch.strided else tensor.to_dense()
         if math.isfinite(values.sum()):  # one pass settles nearly every case
@@ -128,9 +128,16 @@ def explain(tensor: torch.Tensor, reached: str, even_if_written: bool = False) -
     )
 
 
+def is_finite(subject: Subject, take_step: Callable[[], Step]) -> bool:
+    with subject.lightly():
+        step = take_step().backward()
+    with unobserved():
+        return not any(map(worst_in, step.results().values()))
+
+
 def in_a_step(subject: Subject, take_step: Callable[[], Step]) -> NonFinite | Gap | None:
     """Tracing costs a pass over every tensor, so the step is traced only when there is something to trace."""
-    if not any(map(worst_in, take_step().backward().results().values())):
+    if is_finite(subject, take_step):
         return None
     subject.reset()  # batch norm has the NaN in its statistics
     with tracer.watching(NodeOrigins()) as origins, tracer.watching(Finiteness(origins)):

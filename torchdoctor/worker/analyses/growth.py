@@ -14,7 +14,7 @@ from torchdoctor.records.memory import Growth, HookGrowth
 from torchdoctor.source import mentions
 from torchdoctor.worker import compat
 from torchdoctor.worker.analyses.graphs import graph_of
-from torchdoctor.worker.tracing import holdings, layers, sites
+from torchdoctor.worker.tracing import containers, holdings, layers, sites
 from torchdoctor.worker.tracing.storages import facts
 
 MIN_CENSUSES = 3
@@ -42,6 +42,21 @@ def variables_of(model: nn.Module) -> Iterator[Variable]:
             shared[""] = {**shared.get("", {}), **forward.__globals__, **_defaults(forward)}
     for prefix, namespace in shared.items():
         yield from (Variable(prefix + name, name, value) for name, value in namespace.items() if name[:2] != "__")
+
+
+def outline(model: nn.Module) -> list[Any]:
+    """It changes if a step leaves anything of the user's different, and so the next might go another way."""
+    found: list[Any] = [*_hook_counts(model)]
+    with compat.functions_off():
+        for variable in variables_of(model):
+            if variable.owner is None or not layers.is_builtin(variable.owner):
+                for item in containers.walk(variable.value, holdings.is_users_object, newest=holdings.MAX_ITEMS):
+                    parts = containers.split(item, holdings.is_users_object)[0]
+                    is_number = isinstance(item, int | float)
+                    is_counted = isinstance(item, torch.Tensor) and not item.is_inference()
+                    found += item if is_number else id(item), len(parts), is_counted and compat.version(item)
+                    found += [part for part in parts[: containers.MANY] if isinstance(part, int | float)]
+    return found
 
 
 def _defaults(function: Any) -> dict[str, Any]:

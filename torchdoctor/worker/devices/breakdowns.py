@@ -8,7 +8,7 @@ import torch
 
 from torchdoctor import system
 from torchdoctor.records.device import DeviceFailed
-from torchdoctor.records.progress import Remark
+from torchdoctor.records.progress import FellBack
 from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat, patches
 from torchdoctor.worker.tracing.events import Call
@@ -79,6 +79,6 @@ class Breakdowns(Observer):
 
 
 def tell_of(failure: DeviceFailed) -> None:
-    channel.send(Remark(f"{failure.explanation}, so it was simulated"))
+    channel.send(FellBack(f"{failure.explanation}, so it was simulated"))
     if failure.cause == "assertion":  # the CPU's own check usually names the line; if not, this is no all-clear
         channel.send(Gap("device-assertion", failure.device, minor=True))

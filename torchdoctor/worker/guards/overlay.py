@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from torchdoctor.worker import patches
+from torchdoctor.worker.guards import reads
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _open, _stat, _lstat, _mkdir, _listdir, _scandir = io.open, os.stat, os.lstat, os.mkdir, os.listdir, os.scandir
@@ -47,6 +48,7 @@ class Overlay:
     def for_reading(self, path: Any) -> Any:
         if (full := self._covered(path)) is None:
             return path
+        reads.note(full)
         shadow = self._shadow(full)
         mode = _mode(shadow)
         if self._is_deleted(full) or (mode and not (stat.S_ISDIR(mode) and _mode(full))):
@@ -64,6 +66,7 @@ class Overlay:
             if stat.S_ISDIR(_mode(full)):
                 _mkdir(shadow)
             elif keep_content and _mode(full):
+                reads.note(full)
                 with _open(full, "rb") as original, _open(shadow, "wb") as copy:
                     shutil.copyfileobj(original, copy)
         return shadow
@@ -170,7 +173,7 @@ class Overlay:
         return self.for_changing(path, not flags & os.O_TRUNC) if flags & _WRITING_FLAGS else self.for_reading(path)
 
     def _listdir(self, path: Any = ".") -> list[Any]:
-        full = self._covered("." if path is None else path)
+        reads.note(full := self._covered("." if path is None else path), listed=True)
         if full is None or not (self._deleted or _mode(self._shadow(full))):
             return _listdir(path)
         names = {name for folder in (full, self._shadow(full)) if _mode(folder) for name in _listdir(folder)}
@@ -178,7 +181,7 @@ class Overlay:
         return sorted(name for name in names if _mode(self.for_reading(os.path.join(full, name))))
 
     def _scandir(self, path: Any = ".") -> Any:
-        full = self._covered(path)
+        reads.note(full := self._covered(path), listed=True)
         if full is None or not (self._deleted or _mode(self._shadow(full))):
             return _scandir(path)
         return Listing([Entry(os.fsdecode(path), name) for name in self._listdir(path)])

@@ -1,5 +1,6 @@
 """Whether samples influence one another, and where a NaN planted in one of them comes out."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -35,8 +36,10 @@ def batches(subject: Subject) -> Iterator[Observation]:
     if subject.inputs.batch_axis is None:
         yield NoSpread("no-batch")
         return
-    preparation.for_predicting(subject)
-    model, evidence = _forgetful(subject.model), subject.inputs.batch_evidence
+    with subject.lightly():
+        preparation.for_predicting(subject)
+    snapshot = Snapshot(subject.model)
+    model, evidence = _forgetful(subject, snapshot), subject.inputs.batch_evidence
     axis = subject.inputs.batch_axis if evidence else 0
     for inputs in _distinctly_sized(replace(subject.inputs, batch_axis=axis)):
         with tracer.watching(_Sequences()) as sequences:
@@ -59,7 +62,7 @@ def batches(subject: Subject) -> Iterator[Observation]:
         return
     other_is_batch = effect.mixed is not False and axis == 0 and _is_batch(model, inputs, 1, base)
     if effect.mixed:
-        origin, appended = first_mixing.find(model, inputs, axis)
+        origin, appended = first_mixing.find(_forgetful(subject, snapshot, lightly=False), inputs, axis)
         yield Mixing(
             origin.describe() if origin else None,
             sequence_first=getattr(origin and origin.module, "batch_first", True) is False,
@@ -83,13 +86,13 @@ def _distinctly_sized(inputs: Inputs) -> Iterator[Inputs]:
     yield inputs
 
 
-def _forgetful(model: nn.Module) -> Model:
-    """Calls it from the same state every time."""
-    snapshot = Snapshot(model)
+def _forgetful(subject: Subject, snapshot: Snapshot, lightly: bool = True) -> Model:
+    """Calls the model from the same state every time."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         snapshot.restore()
-        return model(*args, **kwargs)
+        with subject.lightly() if lightly else contextlib.nullcontext():
+            return subject.model(*args, **kwargs)
 
     return call
 

@@ -14,7 +14,7 @@ from torchdoctor.worker.tracing.tracer import Observer, tracer
 @probe(passes=1, feeds={"dropout-in-eval"})
 def dropout(subject: Subject) -> Iterator[Observation]:
     subject.model.eval()
-    with tracer.watching(_Dropouts(subject)) as dropouts:
+    with subject.lightly(), tracer.watching(_Dropouts(subject)) as dropouts:
         subject.forward()
     yield from dropouts.seen
 

@@ -38,6 +38,8 @@ def ownership(subject: Subject) -> Iterator[Observation]:
     with tracer.watching(_Uses()) as uses:
         for _ in range(CALLS):
             subject.forward()
+            if subject.recipe.is_costly and not uses.has_built:
+                break
     with compat.functions_off():
         adopted = {place_of(facts(parameter).made) for parameter in held}
         models = subject.model, *subject.other_models
@@ -79,6 +81,10 @@ class _Uses(Observer):
                 vars(module)[_SEEN] = True
                 self._constructions[built.site] += 1
                 self._built[built.site] = BuiltInForward(layers.describe(module), every_call=False)
+
+    @property
+    def has_built(self) -> bool:
+        return bool(self._built or self._wraps)
 
     def built_in_forward(self) -> Iterator[BuiltInForward]:
         for site, seen in self._built.items():

@@ -27,7 +27,7 @@ def precision(subject: Subject) -> Iterator[Observation]:
     in_file = set().union(*map(precisions.autocast_in, subject.files))
     for dtype in "float16", "bfloat16":
         asker: Asker = "user" if dtype == subject.options.autocast else "file" if dtype in in_file else "nobody"
-        if dtype == "bfloat16" and subject.recipe.heavy and asker == "nobody":
+        if dtype == "bfloat16" and subject.recipe.is_costly and asker == "nobody":
             continue  # it has float32's range, and so seldom fails where float16 does not
         channel.stage(f"training in {dtype}")
         yield from _in_half(subject, dtype, asker)

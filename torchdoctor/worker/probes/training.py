@@ -16,16 +16,18 @@ from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, compat
 from torchdoctor.worker.analyses import growth
 from torchdoctor.worker.analyses.graphs import NodeOrigins, is_freed_graph_error, is_inplace_error
+from torchdoctor.worker.analyses.recording import READS
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import half_precision, real
 from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.probes import Need, Stop, probe
 from torchdoctor.worker.subject.capacity import has_values
+from torchdoctor.worker.subject.step import has_drawn_since
 from torchdoctor.worker.subject.subject import Subject
 from torchdoctor.worker.tracing import holdings, layers, sites
-from torchdoctor.worker.tracing.events import place_of
+from torchdoctor.worker.tracing.events import Call, place_of
 from torchdoctor.worker.tracing.storages import ledger
-from torchdoctor.worker.tracing.tracer import failed_calls, tracer
+from torchdoctor.worker.tracing.tracer import Observer, failed_calls, tracer
 
 _OF_DEVICES = {"device-mismatch", "needs-cpu", "gpu-unsupported", "mps-unsupported", "mps-float64"}
 _OF_DEVICES |= {"cudnn-eval-backward", "cudnn-output-changed"}
@@ -38,7 +40,10 @@ _OF_STEPS |= {"memory-leak", "hook-leak", "activation-growth"}
 def training(subject: Subject) -> Iterator[Observation]:
     loop = _Loop(subject, backward=True)
     try:
-        loop.run(subject.options.steps, f"training on {subject.device}")
+        options = subject.options
+        is_brief = subject.recipe.is_costly and not options.steps_chosen
+        at_least = 2 if subject.device == options.devices[0] else 1
+        loop.run(options.steps, f"training on {subject.device}", at_least if is_brief else None)
     finally:
         if loop.tensor_bytes:
             channel.send(Iterations(tuple(loop.tensor_bytes), tuple(loop.process_bytes)))
@@ -55,6 +60,13 @@ def training(subject: Subject) -> Iterator[Observation]:
         yield Remark(real.memory_used())
 
 
+class _Branching(Observer):
+    has_read = False  # forward has looked at a value, and so may branch on it
+
+    def calling(self, call: Call) -> None:
+        self.has_read |= call.name in READS
+
+
 class _Loop:
     def __init__(self, subject: Subject, backward: bool) -> None:
         self._subject, self._backward = subject, backward
@@ -62,16 +74,24 @@ class _Loop:
         self.tensor_bytes: list[int] = []
         self.process_bytes: list[int] = []
 
-    def run(self, steps: int, stage: str) -> None:
+    def run(self, steps: int, stage: str, at_least: int | None = None) -> None:
+        """With `at_least`, it ends early at a step that the next could only repeat."""
         model, process = self._subject.model, psutil.Process()
-        with tracer.watching(self._origins):
+        gc.collect()
+        gc.freeze()  # or each collection would search the whole model
+        with tracer.watching(self._origins), tracer.watching(_Branching()) as branching:
             for number in range(steps):
                 channel.stage(f"{stage}, step {number + 1}")
+                before = at_least and (ledger.bytes, growth.outline(model))
                 self._step(number)
                 gc.collect()
                 self.tensor_bytes.append(ledger.bytes)
                 self.process_bytes.append(process.memory_info().rss)
                 self._census.take(growth.variables_of(model), [model])
+                may_differ = branching.has_read or self._origins.carried or has_drawn_since(number)
+                is_due = at_least and number + 1 >= at_least and not may_differ
+                if is_due and before == (ledger.bytes, growth.outline(model)):
+                    break
 
     def growth(self) -> list[Observation]:
         return [*self._census.growth(self.tensor_bytes, self._backward), *self._census.hook_growth()]
@@ -89,7 +109,8 @@ class _Loop:
                 except RuntimeError as error:
                     self._explain(error, step.loss, names)
                     raise
-            subject.model.zero_grad()
+            with compat.functions_off():
+                subject.model.zero_grad()
 
     def _names_of_kept_graphs(self) -> dict[int, tuple[str, str, torch.nn.Module | None]]:
         with compat.functions_off():

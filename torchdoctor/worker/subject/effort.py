@@ -21,7 +21,9 @@ HEAVY_PRODUCTS, HEAVY_BYTES = 10**9, 64 * MIB
 MAX_PRODUCTS = 10**11  # the probes make some 35 passes, which past this would take minutes
 SLOW_PRODUCTS, SMALL_SIDES = 10**10, (64, 128, 256)  # five halvings of 64 still leave more than one place
 SMALL_BATCH, LARGE_BATCH = 3, 8
-MAX_OPERATORS, SHORT_SEQUENCE = 5000, 32  # each operator costs our own time, however small it is
+BUSY_OPERATORS, MAX_OPERATORS = 1000, 5000  # each costs our own time, however small it is
+SHORT_SEQUENCE, SHORTER_SEQUENCE = 32, 16
+_last: list[Any] = []  # inputs, and the effort that they took
 
 
 class _Effort(Observer):
@@ -64,7 +66,8 @@ def assess(subject: Subject) -> str | None:
                 break
     size = effort.bytes + weight_bytes(subject.model)
     fits = subject.recipe.fits and effort.products <= MAX_PRODUCTS and effort.bytes <= working_limit()
-    subject.recipe = replace(subject.recipe, fits=fits, heavy=effort.products > HEAVY_PRODUCTS or size > HEAVY_BYTES)
+    is_heavy, is_busy = effort.products > HEAVY_PRODUCTS or size > HEAVY_BYTES, effort.operators > BUSY_OPERATORS
+    subject.recipe = replace(subject.recipe, fits=fits, heavy=is_heavy, busy=is_busy)
     return cut
 
 
@@ -73,19 +76,27 @@ def bytes_made(subject: Subject, inputs: Inputs) -> int:
 
 
 def _effort_of(subject: Subject, inputs: Inputs) -> _Effort:
+    if _last and _last[0] is inputs:
+        return _last[1]
     subject.reset()  # it may have kept something of the size that it last saw
     subject.model.train()
     with thrifty(), tracer.watching(_Effort()) as effort:
         subject.forward(inputs)
+    _last[:] = inputs, effort
     return effort
 
 
 def _smaller(subject: Subject, effort: _Effort) -> Iterator[tuple[Recipe, str]]:
     """Smaller inputs that are worth trying, and how each is told to the user."""
     is_slow = effort.products > SLOW_PRODUCTS or effort.bytes > working_limit()
+    length, recipes = SHORTER_SEQUENCE if is_slow else SHORT_SEQUENCE, [subject.recipe]
+    if is_slow and (axes.batch_of(subject.inputs) or 0) > SMALL_BATCH and subject.inputs.lead.dim() > 1:
+        recipes.insert(0, replace(subject.recipe, batch=SMALL_BATCH))
     if (is_slow or effort.operators > MAX_OPERATORS) and (axes.length_of(subject.inputs) or 0) > SHORT_SEQUENCE:
-        yield replace(subject.recipe, length=SHORT_SEQUENCE), f"sequences were cut to {SHORT_SEQUENCE} steps"
+        for steps in dict.fromkeys((length, SHORT_SEQUENCE)):
+            yield from ((replace(each, length=steps), f"sequences were cut to {steps} steps") for each in recipes)
     if is_slow and subject.recipe.fits and (given := axes.sides_of(subject.inputs)):
         for most in SMALL_SIDES:
             if (sides := tuple(min(side, most) for side in given)) != given:
-                yield replace(subject.recipe, sides=sides), f"images were cut to {'×'.join(map(str, sides))}"
+                words = f"images were cut to {'×'.join(map(str, sides))}"
+                yield from ((replace(each, sides=sides), words) for each in recipes)

@@ -1,7 +1,7 @@
 """Put a model back as it was, which is much quicker than building it again."""
 
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from typing import Any
 
 import torch
@@ -14,16 +14,22 @@ from torchdoctor.worker.tracing.storages import facts
 from torchdoctor.worker.tracing.tracer import unobserved
 
 WORTH_COPYING = MIB // 4
+_TABLES = {dict, OrderedDict, set}
+_KINDS = dict, list, set, deque
 
 
 class Snapshot:
     def __init__(self, model: nn.Module, largest_copied: float = WORTH_COPYING) -> None:
         self._tables: dict[int, tuple[Any, Any]] = {}
         self._tensors: dict[int, _Kept] = {}
+        self._empty: list[Any] = []  # a module has a dozen tables of hooks
         pending = [model]
         with unobserved():
             while pending:
-                for item in containers.walk(vars(pending.pop()), holdings.is_users_object, newest=holdings.MAX_ITEMS):
+                self._keep(attributes := vars(pending.pop()))
+                self._empty += [each for each in attributes.values() if type(each) in _TABLES and not each]
+                filled = tuple(each for each in attributes.values() if type(each) not in _TABLES or each)
+                for item in containers.walk(filled, holdings.is_users_object, newest=holdings.MAX_ITEMS):
                     if isinstance(item, torch.Tensor) and id(item) not in self._tensors:
                         self._tensors[id(item)] = _Kept(item, largest_copied)
                     elif self._keep(item) and isinstance(item, nn.Module):
@@ -31,16 +37,17 @@ class Snapshot:
 
     def _keep(self, item: Any) -> bool:
         """The contents of a container, or the attributes of an object. False if they are kept already."""
-        kinds = dict | list | set | deque
-        is_object = not isinstance(item, kinds) and (isinstance(item, nn.Module) or holdings.is_users_object(item))
+        is_object = not isinstance(item, _KINDS) and (isinstance(item, nn.Module) or holdings.is_users_object(item))
         table = getattr(item, "__dict__", None) if is_object else item
-        if not isinstance(table, kinds) or id(table) in self._tables or len(table) > holdings.MAX_ITEMS:
+        if not isinstance(table, _KINDS) or id(table) in self._tables or len(table) > holdings.MAX_ITEMS:
             return False
         self._tables[id(table)] = table, dict(table) if isinstance(table, dict) else list(table)
         return True
 
     def restore(self) -> bool:
         """False if something could not be put back, so that only building it again will do."""
+        for table in filter(None, self._empty):
+            table.clear()
         for table, contents in self._tables.values():
             if (table or contents) and type(table).__module__ in ("builtins", "collections"):
                 table.clear()
@@ -75,4 +82,5 @@ class _Kept:
 
 
 def _mark(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.is_leaf, facts(tensor).blank, facts(tensor).origin, compat.version(tensor)
+    known = facts(tensor)
+    return tensor.is_leaf, known.blank, known.origin, compat.version(tensor)

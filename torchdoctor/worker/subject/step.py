@@ -24,6 +24,12 @@ def reseed(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
+def has_drawn_since(seed: int) -> bool:
+    """From Python's generator or NumPy's, since `reseed`."""
+    is_fresh = numpy.random.random() == numpy.random.RandomState(seed).random()
+    return random.getstate() != random.Random(seed).getstate() or not is_fresh
+
+
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad and not nn.parameter.is_lazy(p)}
 

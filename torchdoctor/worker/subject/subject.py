@@ -1,5 +1,6 @@
 """A model with its inputs, ready to be probed, wherever the two came from."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from torchdoctor.records.common import Operation
 from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.numerics import NonFiniteInput
+from torchdoctor.worker import compat
 from torchdoctor.worker.devices import violations
 from torchdoctor.worker.devices.machine import HOST
 from torchdoctor.worker.subject import axes, capacity
@@ -128,6 +130,11 @@ class Subject:
 
         return (inputs or self.inputs).changed(fresh)
 
+    def lightly(self) -> contextlib.AbstractContextManager[None]:
+        """For a pass whose operators no observer needs. A busy model on the CPU then runs with only its calls seen."""
+        is_safe = self.recipe.fits and not self.recipe.heavy and self.device == HOST  # no blanks, and no pretence
+        return compat.modes_removed() if self.recipe.busy and is_safe else contextlib.nullcontext()
+
     def forward(self, inputs: Inputs | None = None) -> Any:
         return self.batch(inputs).call(self.model)
 
@@ -136,5 +143,6 @@ class Subject:
     ) -> Step:
         reseed(seed)
         self.model.train()  # an override may return nothing
-        self.model.zero_grad()
+        with compat.functions_off():
+            self.model.zero_grad()
         return Step(self.model, self.batch(inputs), loss_of or self.loss or random_projection, autocast)

@@ -1,6 +1,7 @@
 """What a worker does for each kind of job."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable
 
@@ -12,22 +13,17 @@ from torchdoctor.records.reasons import Gap
 from torchdoctor.worker import channel, devices, drafts, guards, probes
 from torchdoctor.worker.blame import failures
 from torchdoctor.worker.devices import breakdowns, kernels
+from torchdoctor.worker.guards import reads
 from torchdoctor.worker.providers.guess import vocabulary
 from torchdoctor.worker.script import stand_ins
-from torchdoctor.worker.tasks import checking, hardware, planning, running, spawned
+from torchdoctor.worker.tasks import spawned
 
-_TASKS: dict[str, Callable[[Job], None]] = {
-    "survey": checking.survey,
-    "examine": checking.examine,
-    "train": checking.train,
-    "size": checking.size,
-    "run": running.run,
-    "capture": running.run,
-    "attempt": running.run,
-    "resolve": planning.resolve,
-    "trace": planning.trace,
-    "trace-script": planning.trace_script,
-    "hardware": hardware.describe,
+# Each file is imported when a job first needs it: `check` should not wait for the watchers of `run`.
+_TASKS = {
+    **{name: ("checking", name) for name in ("survey", "examine", "train", "size")},
+    **dict.fromkeys(("run", "capture", "attempt"), ("running", "run")),
+    **{name: ("planning", name.replace("-", "_")) for name in ("resolve", "trace", "trace-script")},
+    "hardware": ("hardware", "describe"),
 }
 _BUILD_A_MODEL = ("examine", "train", "size", "resolve", "trace")
 
@@ -40,11 +36,19 @@ def warm_up() -> None:
     probes.every()
 
 
+def function_for(job: Job) -> Callable[[Job], None]:
+    file, name = _TASKS[job.task]
+    function: Callable[[Job], None] = getattr(importlib.import_module(f"{__name__}.{file}"), name)
+    return function
+
+
 def perform(job: Job, folder: str) -> None:
-    writer, pid = wire.Writer(folder), os.getpid()
+    task, writer, pid = function_for(job), wire.Writer(folder), os.getpid()
     writer.send(wire.Started(pid))
     channel.connect(writer.send)
     os.chdir(job.script.folder or job.working_folder)
+    if job.options.notes_reads:
+        reads.install(writer.send)
     guards.install(folder, job.script)
     drafts.install(job.options)
     devices.equip(job.options)
@@ -54,7 +58,7 @@ def perform(job: Job, folder: str) -> None:
     if job.task in _BUILD_A_MODEL:
         stand_ins.install_for_constructors()
     try:
-        _TASKS[job.task](job)
+        task(job)
     except (Exception, SystemExit) as error:
         channel.debug(error)
         channel.send(Gap("internal-error", detail="its work", cause=failures.reason(error)))

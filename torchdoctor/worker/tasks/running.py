@@ -22,11 +22,10 @@ from torchdoctor.worker.script.attempt import Attempt
 from torchdoctor.worker.script.learning import Learning
 from torchdoctor.worker.script.ranks import ranks, stand_in_for_nccl
 from torchdoctor.worker.script.watch import Watch
-from torchdoctor.worker.tasks.setup import prepare
+from torchdoctor.worker.tasks.setup import USUAL_THREADS, prepare
 from torchdoctor.worker.tracing.tracer import Observer, tracer
 from torchdoctor.worker.weightless.kernel import weightless
 
-_THREADS = torch.get_num_threads()  # torch's own choice, read before the warm worker lowers it
 MEMORY_SHARE = 0.75
 
 
@@ -42,7 +41,7 @@ def run(job: Job) -> None:
         guards.keep_output()
     os.environ["MPLBACKEND"] = "agg"  # `plt.show()` would wait for a window to be closed
     if job.script.ranks is None:
-        torch.set_num_threads(_THREADS)  # sums depend on it, and the script's losses must be its own
+        torch.set_num_threads(USUAL_THREADS)  # sums depend on it, and the script's losses must be its own
         _watch(job)
     elif system.CAN_FORK:
         ranks.launch(job.script.ranks, lambda: _watch(job))

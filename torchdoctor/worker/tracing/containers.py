@@ -14,12 +14,13 @@ Opens = Callable[[Any], bool] | None  # which objects, other than containers, to
 MAX_DEPTH = 6
 MANY, LONG = 16, 1000
 _ATOMS = {int, float, bool, str, bytes, type(None), slice, torch.dtype, torch.Size}
+_LEAVES, _SEQUENCES = (torch.Tensor, nn.Module, type), (list, tuple)
 
 
 def split(value: Any, opens: Opens = None) -> tuple[Sequence[Any], Callable[[list[Any]], Any] | None]:
     """Its parts, and how to make one like it from others. A leaf has neither."""
     kind = type(value)
-    if kind in _ATOMS or issubclass(kind, torch.Tensor | nn.Module | type):
+    if kind in _ATOMS or issubclass(kind, _LEAVES):
         return (), None
     if node := compat.pytree_node(value):
         parts, context = node.flatten_fn(value)
@@ -42,7 +43,9 @@ def _refilled(value: Any, parts: list[Any], table_of: Callable[[Any], dict[Any, 
 def walk(value: Any, opens: Opens = None, depth: int = MAX_DEPTH, newest: int = 0) -> Iterator[Any]:
     """The value and all that is inside it. With `newest`, only the last so many parts of each: it may be a data set."""
     yield value
-    parts = split(value, opens)[0] if depth else ()
+    if not depth or isinstance(value, torch.Tensor):
+        return
+    parts = value if type(value) is tuple else split(value, opens)[0]
     is_raw_data = len(parts) > MANY and type(value) is list and type(parts[0]) in (int, float, str)
     for part in () if is_raw_data else parts[-newest:]:
         if type(part) not in _ATOMS:
@@ -66,7 +69,7 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += [item for item in walk(value) if isinstance(item, torch.Tensor)]
     return found
 

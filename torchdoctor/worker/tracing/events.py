@@ -27,6 +27,7 @@ _SYMBOLS = {
     "floordiv": "//",
 }
 DIFFERENCES = {"sub", "__sub__", "__rsub__"}
+_SEQUENCES, _NUMBERS = {list, tuple, torch.Size}, {int, float, bool, type(None)}  # `isinstance` of a tensor is slow
 _SPECIAL = {"__getitem__": "indexing", "__setitem__": "item assignment"}
 
 
@@ -142,12 +143,13 @@ class Op:
 
     def __init__(self, operator: Any, info: OperatorInfo, args: Any, kwargs: Any, origin: Origin | None) -> None:
         self.operator, self.info, self.args, self.kwargs, self.origin = operator, info, args, kwargs, origin
-        self.inputs: list[tuple[str, torch.Tensor]] = []
-        for name, value in (*zip(info.arguments, args, strict=False), *kwargs.items()):
-            if isinstance(value, torch.Tensor):
-                self.inputs.append((name, value))
-            elif isinstance(value, list | tuple):
-                self.inputs += [(name, item) for item in value if isinstance(item, torch.Tensor)]
+        inputs: list[tuple[str, torch.Tensor]] = []
+        for name, value in (*zip(info.arguments, args), *kwargs.items()) if kwargs else zip(info.arguments, args):  # noqa: B905
+            if type(value) in _SEQUENCES:
+                inputs += [(name, item) for item in value if isinstance(item, torch.Tensor)]
+            elif type(value) not in _NUMBERS and isinstance(value, torch.Tensor):
+                inputs.append((name, value))
+        self.inputs = inputs
 
     def run(self) -> Any:
         start = time.perf_counter()
@@ -165,5 +167,7 @@ class Op:
     def fresh(self, result: Any) -> list[torch.Tensor]:
         flags = self.info.fresh_results
         if len(flags) == 1:
-            return tensors_in((result,)) if flags[0] or self.info.name == "lift_fresh" else []
+            if not (flags[0] or self.info.name == "lift_fresh"):
+                return []
+            return [result] if type(result) is torch.Tensor else tensors_in((result,))
         return tensors_in([value for value, is_fresh in zip(result or (), flags, strict=False) if is_fresh])

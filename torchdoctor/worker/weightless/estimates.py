@@ -10,6 +10,8 @@ from torchdoctor.worker.tracing.events import Op
 
 
 def _broadcast(op: Op) -> int:
+    if op.inputs and all(tensor.shape == op.inputs[0][1].shape for _, tensor in op.inputs[1:]):
+        return int(op.inputs[0][1].numel())
     sizes: dict[int, int] = {}
     for _, tensor in op.inputs:
         for axis, size in enumerate(reversed(tensor.shape)):
