@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
+import speed
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -28,7 +28,7 @@ CONFIG = {
     "dtype": "bfloat16",
 }
 LENGTH, PATIENCE = 2048, 4
-MOST_RESIDENT, LEAST_RATIO = 1 << 30, 3
+LEAST_RATIO, MOST_IMPORTS, MOST_RESIDENT = 3, 5, 2 << 30
 
 
 def ours(file):
@@ -85,19 +85,11 @@ def side(name, file, limit=0):
     print(json.dumps({"ours": ours, "memtracker": memtracker}[name](file)))
 
 
-def resident(folder):
-    """Of the whole command. Its processes share most of their pages, so each counts its proportional part."""
-    command = psutil.Popen([sys.executable, "-m", "torchdoctor", "memplan", f"hf:{folder}"], stdout=subprocess.DEVNULL)
-    most = 0
-    while command.poll() is None:
-        try:
-            usage = [process.memory_full_info() for process in (command, *command.children(recursive=True))]
-            most = max(most, sum(each.pss for each in usage), *(each.rss for each in usage))
-        except psutil.Error:  # one ended meanwhile
-            pass
-        time.sleep(0.2)
-    assert command.returncode == 0
-    return most
+def whole_command(folder):
+    """A QLoRA plan's time against `import torch`, and the memory of all its processes."""
+    flags = "--lora", 16, "--quantize", "nf4", "--checkpointing", "--seq-len", LENGTH
+    command = speed.ours("memplan", f"hf:{folder}", *flags)
+    return speed.ratio(command, speed.BASELINE, 3), speed.cost(command)[1]
 
 
 def timed(*arguments):
@@ -112,9 +104,10 @@ def main():
         print(f"memplan: {mine:.1f} s, {peak / 2**30:.1f} GiB allocated", flush=True)
         theirs, peak = timed("memtracker", file, PATIENCE * mine)
         print(f"MemTracker: {theirs:.1f} s, " + (f"{peak / 2**30:.1f} GiB" if peak else "not finished"), flush=True)
-        ratio, most = theirs / mine, resident(folder)
-    print(f"{'' if peak else 'over '}{ratio:.1f} times faster, in {most >> 20} MiB of resident memory")
-    sys.exit(ratio < LEAST_RATIO or most > MOST_RESIDENT)
+        ratio, (imports, most) = theirs / mine, whole_command(folder)
+    print(f"{'' if peak else 'over '}{ratio:.1f} times faster")
+    print(f"a QLoRA plan takes {imports:.1f} times as long as `import torch`, in {most >> 20} MiB")
+    sys.exit(ratio < LEAST_RATIO or imports > MOST_IMPORTS or most > MOST_RESIDENT)
 
 
 if __name__ == "__main__":

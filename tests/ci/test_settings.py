@@ -50,7 +50,7 @@ def files(settings, *arguments):
         ('gpu-memory = "lots"', "`lots` is not a size"),
         ("gpu-memory = 24", "`gpu-memory`: expected a string"),
         ('gpu = "t5"', "`gpu`: unknown card `t5`"),
-        ('device = "gpu"', "choose among cpu,cuda,mps"),
+        ('device = "tpu"', "choose among cpu,cuda,mps"),
         ('fail-on = "note"', "expected error or warning"),
         ('allow-unchecked = "no"', "expected true or false"),
         ("steps = ", "it is not valid TOML"),

@@ -45,6 +45,7 @@ functions_off = _C.DisableTorchFunction
 functions_on = _C._EnableTorchFunction
 dispatch_off = _C._DisableTorchDispatch
 autocast_off = _C._DisableAutocast
+set_grad_enabled = _C._set_grad_enabled
 function_modes = torch.overrides._get_current_function_mode_stack
 no_torch_function = _C._disabled_torch_function_impl
 key_excluded = _optional("_C._ExcludeDispatchKeyGuard")

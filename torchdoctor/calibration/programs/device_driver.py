@@ -18,11 +18,12 @@ def observe(device, simulate, folder):
     from torchdoctor.records import wire
     from torchdoctor.worker import channel, devices
     from torchdoctor.worker.devices import violations
-    from torchdoctor.worker.tracing import tracer
+    from torchdoctor.worker.tracing import sites, tracer
 
     kinds = {"Mismatch": "mismatch", "CudnnOutputChanged": "cudnn-output", "Gap": "gap"}
     writer, reader = wire.Writer(folder), wire.Reader(folder)
     channel.connect(writer.send)
+    sites.adopt(__file__)  # the cases stand for a user's code
     tracer.install()
     devices.install(device, simulate, retarget=False)
 

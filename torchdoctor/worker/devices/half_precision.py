@@ -1,15 +1,16 @@
 """float16 and bfloat16 on a pretend device: what it lacks, and how the CPU computes what it has."""
 
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchdoctor.worker import compat
 from torchdoctor.worker.devices import moves, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
 from torchdoctor.worker.tracing.events import Op
+from torchdoctor.worker.tracing.overhead import overhead
 from torchdoctor.worker.tracing.tracer import failed_calls
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -97,8 +98,10 @@ class _Widened(Op):
 
     def run(self) -> Any:
         wide = {id(tensor): tensor.float() for _, tensor in self.inputs if tensor.dtype is self._narrow}
-        args, kwargs = compat.tree_map(lambda value: wide.get(id(value), value), (self.args, self.kwargs))
-        result = self.operator(*args, **kwargs)
+        args, values = (_each(part, lambda v: wide.get(id(v), v)) for part in (self.args, [*self.kwargs.values()]))
+        start = time.perf_counter()
+        result = self.operator(*args, **dict(zip(self.kwargs, values, strict=True)))
+        overhead.hand_back(start)
         written = {
             id(wide[id(t)]): t.resize_as_(wide[id(t)]).copy_(wide[id(t)]) for t in self.written() if id(t) in wide
         }
@@ -108,7 +111,12 @@ class _Widened(Op):
                 return written[id(value)]
             return value.to(self._narrow) if getattr(value, "dtype", None) is torch.float32 else value
 
-        return compat.tree_map(narrowed, result)
+        return _each(result, narrowed)
+
+
+def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Of an operator's arguments or results. pytree would take longer than a small product does."""
+    return type(value)([_each(part, change) for part in value]) if type(value) in (list, tuple) else change(value)
 
 
 def transform(real: Any, *args: Any, **kwargs: Any) -> Any:

@@ -40,10 +40,8 @@ _OF_STEPS |= {"memory-leak", "hook-leak", "activation-growth"}
 def training(subject: Subject) -> Iterator[Observation]:
     loop = _Loop(subject, backward=True)
     try:
-        options = subject.options
-        is_brief = subject.recipe.is_costly and not options.steps_chosen
-        at_least = 2 if subject.device == options.devices[0] else 1
-        loop.run(options.steps, f"training on {subject.device}", at_least if is_brief else None)
+        is_brief = subject.recipe.is_costly and not subject.options.steps_chosen
+        loop.run(subject.options.steps, f"training on {subject.device}", is_brief)
     finally:
         if loop.tensor_bytes:
             channel.send(Iterations(tuple(loop.tensor_bytes), tuple(loop.process_bytes)))
@@ -74,23 +72,22 @@ class _Loop:
         self.tensor_bytes: list[int] = []
         self.process_bytes: list[int] = []
 
-    def run(self, steps: int, stage: str, at_least: int | None = None) -> None:
-        """With `at_least`, it ends early at a step that the next could only repeat."""
+    def run(self, steps: int, stage: str, is_brief: bool = False) -> None:
+        """If brief, it ends early at a step that the next could only repeat."""
         model, process = self._subject.model, psutil.Process()
         gc.collect()
         gc.freeze()  # or each collection would search the whole model
         with tracer.watching(self._origins), tracer.watching(_Branching()) as branching:
             for number in range(steps):
                 channel.stage(f"{stage}, step {number + 1}")
-                before = at_least and (ledger.bytes, growth.outline(model))
+                before = is_brief and (ledger.bytes, growth.outline(model))
                 self._step(number)
                 gc.collect()
                 self.tensor_bytes.append(ledger.bytes)
                 self.process_bytes.append(process.memory_info().rss)
                 self._census.take(growth.variables_of(model), [model])
                 may_differ = branching.has_read or self._origins.carried or has_drawn_since(number)
-                is_due = at_least and number + 1 >= at_least and not may_differ
-                if is_due and before == (ledger.bytes, growth.outline(model)):
+                if is_brief and not may_differ and before == (ledger.bytes, growth.outline(model)):
                     break
 
     def growth(self) -> list[Observation]:

@@ -130,11 +130,22 @@ def _is_entry(frame: types.FrameType, name: str) -> bool:
     return is_legacy_type or frame.f_code.co_name in ("handle_torch_function", "wrapped", "fn", name)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Our own arithmetic: no mode sees it and no graph records it."""
-    with compat.functions_off(), compat.dispatch_off(), compat.autocast_off(), torch.no_grad():
-        yield
+class unobserved:
+    """Our own arithmetic: no mode sees it and no graph records it. It is entered for nearly every operator."""
+
+    __slots__ = "_guards", "_had_grad"
+
+    def __enter__(self) -> None:
+        self._guards = compat.functions_off(), compat.dispatch_off(), compat.autocast_off()
+        for guard in self._guards:
+            guard.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        compat.set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        compat.set_grad_enabled(self._had_grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def failed_calls(error: BaseException) -> list[Call]:
