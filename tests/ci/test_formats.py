@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 import junitparser
 import pytest
+from command import torchdoctor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -130,6 +131,13 @@ def test_sarif_has_what_code_scanning_needs(hostile):
     assert place["region"] == {"startLine": CUT_LINE, "endLine": CUT_LINE, "startColumn": 26, "endColumn": 43}
     assert "{{0}}" in raised["message"]["text"] and "](" not in raised["message"]["text"]
     assert len(run["invocations"][0]["toolExecutionNotifications"]) == 2
+
+
+def test_sarif_with_nothing_checked_can_still_be_uploaded(tmp_path):
+    (tmp_path / "model.py").write_text("def (")
+    result = torchdoctor("check", "model.py", "--format", "sarif", cwd=tmp_path)
+    (invocation,) = result.json["runs"][0]["invocations"]
+    assert (result.status, invocation["exitCode"], invocation["executionSuccessful"]) == (2, 2, True)
 
 
 def test_gitlab_has_an_entry_for_each_finding_and_gap(hostile):

@@ -90,7 +90,8 @@ def test_the_script_sees_what_python_would_show_it(launch, tmp_path):
 
 
 @pytest.mark.lengthy
-def test_a_seeded_script_has_the_same_losses_watched_and_unwatched(tmp_path):
+def test_a_seeded_script_has_the_same_losses_watched_and_unwatched(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # sums depend on it
     (tmp_path / "train.py").write_text(SEEDED)
     result = torchdoctor("run", "train.py", "--simulate", "--format", "json", cwd=tmp_path)
     plain = python("train.py", cwd=tmp_path).splitlines()

@@ -1,4 +1,4 @@
-"""Lightning's and transformers' own loops, and the real torchrun. `make trainers` installs them."""
+"""The loops of Lightning, transformers and accelerate, and the real torchrun. `make trainers` installs them."""
 
 import json
 import subprocess
@@ -9,10 +9,11 @@ from command import FIXTURES, torchdoctor
 from expectations import expected_in, found_in
 
 TRAINERS = FIXTURES / "trainers"
+LIBRARIES = "lightning", "transformers", "accelerate"
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["lightning_sound", "lightning_faulty", "transformers_sound", "transformers_faulty"])
+@pytest.mark.parametrize("name", [f"{name}_{kind}" for name in LIBRARIES for kind in ("sound", "faulty")])
 def test_trainer(name, tmp_path):
     path = tmp_path / "train.py"
     path.write_bytes((TRAINERS / f"{name}.py").read_bytes())
@@ -22,6 +23,12 @@ def test_trainer(name, tmp_path):
     assert target["status"] == "checked", target["reason"]
     assert target["run"]["epochs"] >= 2 and target["run"]["validations"] >= 3
     assert target["run"]["diverted_writes"] and [*tmp_path.iterdir()] == [path]
+
+
+@pytest.mark.parametrize("name", ["lightning_late.py", "transformers_overlap.py"])
+def test_a_trainers_late_validation_is_reached(name):
+    report = torchdoctor("run", name, "--steps", 20, "--format", "json", cwd=TRAINERS).json
+    assert found_in(report, name) == expected_in(TRAINERS / name)
 
 
 def test_torchrun_gives_one_report_for_all_its_ranks():

@@ -13,7 +13,7 @@ Code = Literal[
     "guess-gives-nan", "untraced-nan", "no-values", "probe-failed", "broken-backward", "raised", "killed", "exited",
     "unfinished", "timeout", "interrupted", "internal-error", "script-exited", "script-stopped", "needs-network",
     "needs-writes", "needs-ranks", "unwatched-processes", "oversized", "no-plan", "needs-data", "stood-in",
-    "no-stand-in-fits", "needs-arguments", "needs-settings", "no-step", "stuck", "device-assertion",
+    "no-stand-in-fits", "needs-arguments", "needs-settings", "no-step", "stuck", "device-assertion", "disk-full",
 ]  # fmt: skip
 
 

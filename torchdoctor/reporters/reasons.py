@@ -56,6 +56,7 @@ WORDS: dict[Code, str] = {
     "needs-settings": "the script needs the settings file `{subject}`{at}, which is never made up",
     "no-step": "the script ended with no training step",
     "device-assertion": "a kernel failed an assertion on the real {subject} device, and none did on the simulated one",
+    "disk-full": "the disk of the scratch folder {detail} is full: make room, or set TMPDIR",
     "stuck": "it made no headway in {detail} s{at}",
 }
 NO_SPREAD = {

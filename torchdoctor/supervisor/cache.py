@@ -28,7 +28,7 @@ from torchdoctor.supervisor import checking
 
 MOST_KEPT = 100
 CLOCK_GRAIN = 0.02  # seconds: a file's times come from a coarser clock than ours
-_OF_THE_MOMENT = ("timeout", "interrupted", "internal-error", "stuck")
+_OF_THE_MOMENT = ("timeout", "interrupted", "internal-error", "stuck", "disk-full")
 _OF_THE_SHELL = {"_", "OLDPWD", "SHLVL", "COLUMNS", "LINES"}
 
 

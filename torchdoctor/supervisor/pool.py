@@ -24,7 +24,7 @@ from torchdoctor.supervisor.stacks import innermost_user_frame, is_in_torch
 
 POLL_SECONDS = 0.004
 STACK_SECONDS = 0.2
-MAX_OUTPUT = 64 * MIB
+MAX_OUTPUT, LEAST_ROOM = 64 * MIB, MIB // 8
 
 
 @dataclass
@@ -103,10 +103,13 @@ class Pool:
             job = self._waiting[target].pop(0)
             if not self._waiting[target]:
                 del self._waiting[target]
-            folder = (worker := self._worker_for(job)).new_folder()
-            with open(os.path.join(folder, wire.JOB), "wb") as file:
-                pickle.dump(self._as_sent(job), file)
-            self._running.append(_Running(job, worker, folder, wire.Reader(folder)))
+            try:
+                folder = (worker := self._worker_for(job)).new_folder()
+                with open(os.path.join(folder, wire.JOB), "wb") as file:
+                    pickle.dump(self._as_sent(job), file)
+                self._running.append(_Running(job, worker, folder, wire.Reader(folder)))
+            except OSError as error:
+                raise WorkerError(f"cannot write in {self._launcher.scratch}: {error.strerror} (TMPDIR)") from None
             worker.launch(folder)
 
     def _worker_for(self, job: Job) -> launcher.Launcher:
@@ -123,6 +126,10 @@ class Pool:
 
     def _attend(self, running: _Running) -> Iterator[Observation]:
         records = running.reader.receive()
+        if shutil.disk_usage(running.folder).free < LEAST_ROOM:  # what it says now is no fault of the code's
+            self._retire(running)
+            yield Gap("disk-full", detail=os.path.dirname(running.worker.scratch))
+            return
         yield from _output(running)  # after the records, so that all that was printed before the last one is there
         for record in records:
             if isinstance(record, wire.Started):

@@ -169,7 +169,7 @@ def _endings(pool: Pool) -> Iterator[tuple[Job, Attempted, bool]]:
                 yield job, observation, True
             case Died():
                 yield job, Attempted(failure=observation.reason), True
-            case Gap(code="timeout" | "interrupted"):
+            case Gap(code="timeout" | "interrupted" | "disk-full"):
                 yield job, Attempted(failure=observation), False
             case Finished():
                 yield job, Attempted(failure=Reason("unfinished", detail="the attempt")), True
