@@ -60,7 +60,7 @@ def checked(folder, loader, name, source=CLASSIFIER):
     write_files(folder, {"model.py": source.format(loader=loader, name=name)})
     environment = {**os.environ, "HF_HOME": str(folder / "cache"), "HF_HUB_CACHE": str(folder / "cache")}
     report = torchdoctor("check", "model.py", "--format", "json", cwd=folder, env=environment).json
-    assert report["findings"] == []
+    assert {found["severity"] for found in report["findings"]} <= {"note"}  # it gives BERT no mask
     return report["targets"][0]
 
 

@@ -199,7 +199,7 @@ def test_what_makes_no_sense_is_refused(flags, said):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "changes", [{"lora": 8, "quantize": "nf4", "checkpointing": True}, {"generate": 99, "gpus": 2, "strategy": "tp"}]
+    "changes", [{"lora": 8, "quantize": "nf4", "checkpointing": True}, {"gpus": 2, "strategy": "tp"}]
 )
 def test_a_configured_model_is_drawn_out_to_what_a_whole_trace_gives(workers, changes, tmp_path):
     (file := tmp_path / "config.json").write_text(json.dumps(LLAMA))

@@ -12,7 +12,7 @@ from typing import Any
 from torchdoctor.records.allocations import EMPTY_CACHE, AllocationLog, Assumption, Block, Phase, Traced
 
 TRACED = 4, 5  # blocks: the first and the last are like no other
-LOOKAHEADS = 4, 2, 1, 0  # another repeat may follow at once
+LOOKAHEAD = 4
 _LINEAR = "parameters", "parameter_bytes", "host_bytes"
 
 
@@ -146,20 +146,19 @@ def _with_repeats(short: Sequence[int], long: Sequence[int], more: int) -> Itera
             yield here
             there, here = there + 1, here + 1
             continue
-        end = here + (length := _repeated_at(here, long, short[there : there + max(LOOKAHEADS)]))
+        lengths = (length for length in range(1, here + 1) if long[here - length] == long[here])
+        for length in lengths:
+            end = here + length
+            if (
+                long[end : end + LOOKAHEAD] == short[there : there + LOOKAHEAD]
+                and long[here - length : here] == long[here:end]
+            ):
+                break
+        else:
+            raise Irregular
         for _ in range(more):
             yield from range(here - length, here)
         yield from range(here, end)
         here = end
     if there < len(short):
         raise Irregular
-
-
-def _repeated_at(here: int, long: Sequence[int], rest: Sequence[int]) -> int:
-    """The length of the run that starts again here, and after which the most of `rest` follows."""
-    for ahead in LOOKAHEADS:
-        for length in (length for length in range(1, here + 1) if long[here - length] == long[here]):
-            end = here + length
-            if long[end : end + ahead] == rest[:ahead] and long[here - length : here] == long[here:end]:
-                return length
-    raise Irregular

@@ -32,6 +32,7 @@ def regrouping(bench: Bench) -> Iterator[Observation]:
         twins = [
             twin for other in _resized(bench) if (twin := twin_of(node, other)) and twin.value.shape != node.value.shape
         ]
+        twins = [twin for twin in twins if _keeps_the_first(twin) or not _keeps_the_first(node)]
         moves = [_moves(each) for each in (node, *twins)]
         kept = set.intersection(*(_equal_axes(each) for each in (node, *twins))) & set().union(*moves)
         if not twins or _is_a_shift(node) or _is_flattened_next(node):
@@ -56,6 +57,11 @@ def _resized(bench: Bench) -> list[Recording]:
         others = [(*sides[:-1], sides[-1] // 2 or 2), *[tuple(side + 1 for side in sides)] * bench.is_small]
         found += [bench.record(axes.with_sides(bench.inputs, other)) for other in others]
     return list(filter(None, found))
+
+
+def _keeps_the_first(node: Node) -> bool:
+    """`reshape(-1, 28, 28)` makes up another batch from an image of another size, which it was never meant to get."""
+    return not node.value.dim() or node.value.shape[0] in node.ins[0].shape
 
 
 def _may_move_an_axis(node: Node, bench: Bench) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from torchdoctor.worker.tracing.sites import span_of
 from torchdoctor.worker.tracing.tracer import unobserved
 
 MAX_SAMPLES, MAX_STREAMS = 50_000, 32
+FETCHED_AHEAD = 256  # batches: accelerate and `Trainer` fetch some before the model has had the last
 HASHED = 2048  # elements of each sample
 _CLASSIFYING = {"cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
 
@@ -74,6 +76,7 @@ class Streams(Watcher):
         super().__init__(loop)
         self._streams: dict[tuple[Use, Feed | None, int], Stream] = {}
         self._fetched: tuple[Feed, int, list[list[float]]] | None = None  # the batch's size, and what may be its labels
+        self._recent: deque[list[float]] = deque(maxlen=FETCHED_AHEAD)
         self._is_open = False
         self._table: torch.Tensor | None = None
         self._latest: Stream | None = None
@@ -94,6 +97,7 @@ class Streams(Watcher):
             with unobserved():
                 labels = [t.flatten().tolist() for t in tensors if t.numel() == len(t) == size and not t.is_complex()]
             self._fetched, self._is_open = (feed, size, labels), True
+            self._recent += labels if len(labels) == 1 else []
 
     def batches_ended(self) -> None:
         self._is_open = False
@@ -151,7 +155,7 @@ class Streams(Watcher):
             labels = target.flatten().tolist()
         # Without a loader, only whole numbers are taken for labels: a GAN makes its own floats.
         is_given = (
-            labels == stream.labels[-1]
+            labels in self._recent
             if stream.feed
             else not target.is_floating_point() and labels != list(range(len(labels)))
         )
