@@ -57,10 +57,12 @@ def pages(hostile, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     (folder / "train.py").write_text(DIVERGING)
     shutil.copy(hostile.folder / "report.html", folder / "hostile.html")
-    torchdoctor("check", *sorted(ROOT.glob("scenarios/*/bug.py"))[:1], f"--report=html={folder / 'check.html'}")
+    models = "scenarios/attention/bug.py", "examples/next_token.py", "examples/model.py"
+    torchdoctor("check", *models, "--diff", f"--report=html={folder / 'check.html'}")
     torchdoctor("run", "train.py", "--report=html=run.html", cwd=folder)
     plan = BLOCKS, "--input=f32[64,1024,1024]", "--gpu=t4"
     torchdoctor("memplan", *plan, "--report=html=memplan.html", cwd=folder)
+    torchdoctor("memplan", *plan[:2], "--gpu=all", "--report=html=cards.html", cwd=folder)
     return folder
 
 
@@ -81,8 +83,8 @@ def luminance(colour):
     return sum(weight * part for weight, part in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 390)])
-@pytest.mark.parametrize("name", ["check", "run", "memplan", "hostile"])
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 1200), ("light", 390), ("dark", 390)])
+@pytest.mark.parametrize("name", ["check", "run", "memplan", "cards", "hostile"])
 def test_browser_shows_a_legible_page_with_no_network(browser, pages, name, scheme, width):
     show(browser, pages / f"{name}.html", scheme, width)
     SCREENSHOTS.mkdir(parents=True, exist_ok=True)
@@ -91,7 +93,7 @@ def test_browser_shows_a_legible_page_with_no_network(browser, pages, name, sche
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.execute_script("return document.documentElement.scrollWidth") <= width
     assert all(path.size["width"] > 0 for path in browser.find_elements("css selector", "svg path"))
-    assert browser.find_elements("css selector", "svg path")
+    assert name == "cards" or browser.find_elements("css selector", "svg path")
     colours = [tuple(map(luminance, pair)) for pair in browser.execute_script(COLOURS)]
     assert min((max(pair) + 0.05) / (min(pair) + 0.05) for pair in colours) >= 4.5  # WCAG AA
     assert (colours[0][1] < 0.1) == (scheme == "dark")
