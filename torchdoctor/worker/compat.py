@@ -21,7 +21,7 @@ import torch.utils._device
 import torch.utils._python_dispatch
 import torch.utils._pytree
 
-from torchdoctor.worker import patches
+from torchdoctor.worker import patches, unchecked
 
 _C, _Tensor = torch._C, torch.Tensor
 
@@ -287,45 +287,7 @@ def redispatch(function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
     """Run a torch function that is written in Python, without its first hop back into the function mode."""
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, kinds, args, kwargs)
-    return _without_override_check(function)(*args, **kwargs)
-
-
-class _Unchecked:
-    """`torch` and `torch.overrides`, for functions that spell the check out in full."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("has_torch_function"):
-            return lambda *_: False
-        return _Unchecked(torch.overrides) if name == "overrides" else getattr(self._module, name)
-
-
-@functools.cache
-def _without_override_check(function: Any) -> Any:
-    code, names = function.__code__, function.__globals__
-    scope = {**names, **{name: lambda *_: False for name in names if name.startswith("has_torch_function")}}
-    for name in code.co_names:
-        value = names.get(name)
-        if value is torch.overrides or (value is torch and "overrides" in code.co_names):
-            scope[name] = _Unchecked(value)
-        elif name.startswith("_") and value is not function and getattr(value, "__globals__", None) is names:
-            scope[name] = _without_override_check(value)  # `meshgrid` and `unique` leave the check to a helper
-    # `max_pool2d` and its like only choose between two functions, and the collectives only wrap one, which makes the
-    # check on their behalf.
-    closure = tuple(
-        types.CellType(_without_override_check(cell.cell_contents)) if _checks_for(function, name, cell) else cell
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-    )
-    clone = types.FunctionType(code, scope, None, function.__defaults__, closure)
-    clone.__kwdefaults__ = function.__kwdefaults__
-    return clone
-
-
-def _checks_for(function: Any, name: str, cell: types.CellType) -> bool:
-    wrapped = getattr(function, "__wrapped__", None)
-    return name in ("if_true", "if_false") or (inspect.isfunction(wrapped) and cell.cell_contents is wrapped)
+    return unchecked.without_override_check(function)(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ def _error(code: int, path: Any) -> OSError:
 class Overlay:
     def __init__(self, scratch: str, announce: Callable[[str], None]) -> None:
         self._announce = announce  # each file that is written or removed
-        self._exempt = (scratch + os.sep, "/dev/", "/proc/")
+        self._exempt = (scratch + os.sep, "/dev/", "/proc/", "\\\\.\\")  # the last holds NUL and the pipes of Windows
         self._root = os.path.join(scratch, "files")
         self._deleted: set[str] = set()
         self._is_in_shadow = False  # the working folder is one that the script made
