@@ -142,6 +142,16 @@ def test_a_mend_that_fails_its_test_is_not_applied(built, computed, why, tmp_pat
     assert [(fix["verified"], fix["edits"], why in fix["message"]) for fix in fixes] == [(False, [], True)], fixes
 
 
+def test_a_notebook_is_mended_in_its_cell(tmp_path):
+    first, rest = NET.format("pass", "y = F.dropout(y.tanh())").split("\n\n\n", 1)
+    cells = [{"cell_type": "code", "metadata": {}, "outputs": [], "source": text} for text in ("%time\n" + first, rest)]
+    notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": cells}
+    write_files(tmp_path, {"study.ipynb": json.dumps(notebook, indent=1)})
+    assert torchdoctor("check", "study.ipynb", "--fix", *CPU, cwd=tmp_path).status == 0
+    cells[1]["source"] = rest.replace("y.tanh())", "y.tanh(), training=self.training)")
+    assert (tmp_path / "study.ipynb").read_text(encoding="utf-8") == json.dumps(notebook, indent=1)
+
+
 def test_what_is_ignored_or_suppressed_is_left(tmp_path):
     source = NET.format("pass", "y = F.dropout(y.tanh())\n        y = y.data  # torchdoctor: ignore[gradient-cut]")
     report, text = fixed(source, tmp_path, *CPU, "--ignore", "mode")

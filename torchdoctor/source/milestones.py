@@ -1,9 +1,10 @@
 """The validations and saves that lie ahead of a training step, and what stands between: tests, and loops to leave."""
 
 import ast
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torchdoctor.records.common import Span
@@ -54,7 +55,8 @@ class Route:
         outside = outside[outside.index(self.loops[-1]) :] if self.loops else outside
         stretches.append([later for statement in outside for later in _after(statement)])
         found = (each for count, stretch in enumerate(stretches) for each in self._walk(stretch, (), count))
-        self.milestones = [each for each in found if each.gates or each.loops_to_leave]
+        kept, with_flags = (each for each in found if each.gates or each.loops_to_leave), functools.cache(_with_flags)
+        self.milestones = [replace(each, gates=sum(map(with_flags, each.gates), ())) for each in kept]
 
     def _walk(self, block: Iterable[Code], gates: tuple[Gate, ...], leaving: int) -> Iterator[Milestone]:
         for statement in block:
@@ -64,13 +66,14 @@ class Route:
             if not isinstance(node, ast.If):
                 yield from self._within(statement, gates, leaving)
                 continue
+            test = statement.of(node.test)
             is_open = statement in self._running  # as for a step that accumulates
             for branch, wanted in (node.body, True), (node.orelse, False):
                 parts = list(map(statement.of, branch))
                 if is_open or not any(part.calls("backward") for part in parts):
-                    yield from self._walk(parts, gates if is_open else (*gates, *_gates(statement, wanted)), leaving)
+                    yield from self._walk(parts, gates if is_open else (*gates, Gate(test, wanted)), leaving)
             if isinstance(node.body[-1], ast.Continue | ast.Return) and not node.orelse:
-                gates = *gates, *_gates(statement, False)
+                gates = *gates, Gate(test, False)
 
     def _within(self, statement: Code, gates: tuple[Gate, ...], leaving: int) -> Iterator[Milestone]:
         children = list(map(statement.of, ast.iter_child_nodes(statement.node)))
@@ -98,12 +101,10 @@ def _evaluates(call: Code) -> bool:
     return call.callee in _EVALUATING and not call.node.args  # Python's own `eval` takes one
 
 
-def _gates(branching: Code, wanted: bool) -> Iterator[Gate]:
-    """Its test, and those whose results it reads from variables."""
-    test = branching.of(branching.node.test)
-    values = (name.value for name in test.within(ast.Name))
-    yield from (Gate(each, wanted) for each in values if isinstance(each.node, ast.Compare | ast.BoolOp))
-    yield Gate(test, wanted)
+def _with_flags(gate: Gate) -> tuple[Gate, ...]:
+    """After the tests whose results it reads from variables."""
+    values = (name.value for name in gate.test.within(ast.Name))
+    return *(Gate(each, gate.wanted) for each in values if isinstance(each.node, ast.Compare | ast.BoolOp)), gate
 
 
 def nest_at(place: Span) -> list[Code]:

@@ -71,7 +71,9 @@ class Skipping:
     def goes_on(self, step: int, deadline: float) -> bool:
         """Asked at each update past the limit."""
         if self._route is None:
-            return self._begin(step, deadline)
+            with channel.tolerating():  # the run must end even if the way ahead cannot be read
+                return self._begin(step, deadline)
+            return False
         if step <= self._last_step:
             return True
         further = [each.loops_to_leave for each in self._wanted() if each.loops_to_leave > self._level]

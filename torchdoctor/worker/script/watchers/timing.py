@@ -52,7 +52,7 @@ class Timing(Watcher):
         lap = self.loop.clock.lap()
         if update.step == self._step and self._steps:  # another optimizer of the same step
             self._steps[-1] = {phase: self._steps[-1].get(phase, 0) + lap.get(phase, 0) for phase in PHASES}
-        elif update.step > WARM_UP:
+        elif WARM_UP < update.step <= self.loop.options.steps:
             self._steps.append(lap)
         self._step = update.step
         if not self._is_sampling and len(self._steps) > 1 and self._slowest():
