@@ -1,4 +1,4 @@
-.PHONY: trainers public-scripts run-overhead
+.PHONY: trainers public-scripts
 
 trainers: $(LIBRARIES)/.ready  ## Test `run` with Lightning, transformers and torchrun, stand-ins for their data, and `check` with their models
 	$(LIBRARIES)/bin/pytest -q -m slow tests/run/test_run_trainers.py tests/run/test_stand_in_sources.py \
@@ -7,6 +7,3 @@ trainers: $(LIBRARIES)/.ready  ## Test `run` with Lightning, transformers and to
 public-scripts: $(LIBRARIES)/.ready  ## Test `run` on the checkouts `examples` and `nanoGPT` in the folder CHECKOUTS
 	$(if $(CHECKOUTS),,$(error set CHECKOUTS to a folder that holds pytorch/examples and karpathy/nanoGPT))
 	CHECKOUTS="$(CHECKOUTS)" $(LIBRARIES)/bin/pytest -q -m slow tests/run/test_run_public_scripts.py
-
-run-overhead: $(READY)  ## Time a watched ResNet-18 step against a plain one
-	$(BIN)/python benchmarks/run_overhead.py

@@ -45,6 +45,20 @@ def test_a_rehearsal_replays_and_a_plan_that_is_off_is_named(rehearsal):
     assert list(comparison.misses(recorded, predicted)) == ["step_seconds: the median error is 50%, and the worst 50%"]
 
 
+@pytest.mark.lengthy
+def test_the_command_prints_what_differs_and_writes_one_file(rehearsal, tmp_path, monkeypatch):
+    recorded = copy.deepcopy(rehearsal)
+    recorded["plain"]["one device: gpu(2) + cpu(2)"]["outcome"] = "ran"
+    simulated = outcomes_of("cuda")
+    monkeypatch.setattr("torchdoctor.cli.calibrate._machine", lambda _: STAND_IN)
+    monkeypatch.setattr(recording, "outcomes_of", lambda *_: simulated)
+    monkeypatch.setattr(recording, "record", lambda *_: recorded)
+    result = torchdoctor("calibrate", cwd=tmp_path)
+    (written,) = (json.loads(file.read_text()) for file in tmp_path.iterdir())
+    assert result.status == 1 and "the simulator finds mismatch; on the device it ran" in written["differences"][0]
+    assert written["differences"][0] in result.out and written["predicted"]["transformer_feed_forward"]["step_seconds"]
+
+
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a GPU")
 def test_with_no_gpu_there_is_nothing_to_calibrate(tmp_path):
     result = torchdoctor("calibrate", cwd=tmp_path)

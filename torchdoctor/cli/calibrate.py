@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from torchdoctor.calibration import comparison, recording
-from torchdoctor.planning import cards
 from torchdoctor.records.common import UsageError
 from torchdoctor.records.progress import Hardware
 from torchdoctor.records.units import count_of
@@ -24,7 +23,6 @@ def calibrate(
     output: Annotated[
         Path, typer.Option("--output", metavar="PATH", help="The file to write, or a folder for it.")
     ] = Path(),
-    simulate: Annotated[bool, typer.Option("--simulate", help="Rehearse, with the simulator as the GPU.")] = False,
 ) -> None:
     """Compare the simulator's rules, memory plans and step times with this machine's GPU, and write one file.
 
@@ -35,10 +33,10 @@ def calibrate(
     if not os.access(output if output.is_dir() else output.parent, os.W_OK):
         raise UsageError(f"cannot write {output}: its folder is missing or read-only")
     with launcher.kept_warm():
-        machine = _machine(inspect_hardware(), simulate)
+        machine = _machine(inspect_hardware())
         _say("running the cases on the simulator")
         simulated = recording.outcomes_of(machine["device"], "simulated")
-        recorded = recording.record(machine, simulated, _say, rehearsal=simulate)
+        recorded = recording.record(machine, simulated, _say)
         _say("planning the same models")
         predicted = comparison.predictions(recorded)
     differences = [*recorded["failures"].values(), *comparison.surprises(recorded, simulated)]
@@ -47,17 +45,14 @@ def calibrate(
     text = json.dumps(recorded | {"predicted": predicted, "differences": differences}, indent=1)
     file.write_text(text + "\n", encoding="utf-8")
     _print_errors(recorded, predicted)
-    print(*map(printable, differences), sep="\n")
+    for difference in differences:
+        print(printable(difference))
     counts = count_of(len(recorded["plain"]), "case"), count_of(len(differences), "difference")
     print(f"{machine['name']}: {', '.join(counts)}; wrote {printable(str(file))}")
     raise typer.Exit(bool(differences))
 
 
-def _machine(hardware: Hardware, simulate: bool) -> Any:
-    if simulate:
-        card = cards.named("a100")
-        described = {"capability": card.capability, "memory": card.memory, "torch": hardware.torch_version}
-        return {"device": "cuda", "name": "simulated GPU", **described}
+def _machine(hardware: Hardware) -> Any:
     if not (devices := [device for device in hardware.real_devices if device != "cpu"]):
         why = hardware.failures[0].explanation if hardware.failures else "torch finds no GPU here"
         raise UsageError(f"{why}, so there is nothing to compare with")

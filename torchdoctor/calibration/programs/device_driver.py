@@ -13,18 +13,21 @@ import traceback
 import warnings
 
 
-def observe(device, simulate, folder):
+def observe(device, simulate, folder, with_values=True):
     """Returns a function that gives the faults seen since it was last called, in this process or its forks."""
     from torchdoctor.records import wire
     from torchdoctor.worker import channel, devices
     from torchdoctor.worker.devices import violations
     from torchdoctor.worker.tracing import sites, tracer
+    from torchdoctor.worker.weightless.kernel import weightless
 
     kinds = {"Mismatch": "mismatch", "CudnnOutputChanged": "cudnn-output", "Gap": "gap"}
     writer, reader = wire.Writer(folder), wire.Reader(folder)
     channel.connect(writer.send)
     sites.adopt(__file__)  # the cases stand for a user's code
     tracer.install()
+    if not with_values:
+        weightless.install(0)
     devices.install(device, simulate, retarget=False)
 
     def faults():

@@ -55,5 +55,5 @@ if __name__ == "__main__":
     device, mode, file, autocast, output = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
         if mode == "simulated":
-            observe(device, True, folder)
+            observe(device, True, folder, with_values=False)
         Path(output).write_text(json.dumps(measure(device, file, getattr(torch, autocast), mode == "plain")))
