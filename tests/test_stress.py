@@ -59,6 +59,13 @@ def test_a_busy_model_is_spared_only_the_steps_that_could_not_differ(line, rules
     assert len(report["targets"][0]["iterations"]["tensor_bytes"]) == steps
 
 
+def test_one_steady_step_shows_that_growth_in_forward_is_no_leak(tmp_path):
+    write_files(tmp_path, {"model.py": BUSY.format("pass").replace("randn(3, 4)", "randn(300, 4)")})
+    report = report_of("check", "model.py", "--device", "cpu", "--report", "html=report.html", cwd=tmp_path)
+    assert "activation-growth" in {found["rule"] for found in report["findings"]}
+    assert len(report["targets"][0]["iterations"]["tensor_bytes"]) == 1
+
+
 @pytest.mark.parametrize("command", ["run", "check"])
 def test_a_full_disk_is_no_finding_no_pass_and_no_fix(command, tmp_path, monkeypatch):
     source = RESUMING if command == "run" else (ROOT / "scenarios/autoencoder/bug.py").read_text(encoding="utf-8")

@@ -37,6 +37,7 @@ class Iterations(Observation):
 
     tensor_bytes: tuple[int, ...]
     process_bytes: tuple[int, ...]
+    is_steady: bool = False  # they ended early, at one that left everything as it had been
 
 
 @dataclass(frozen=True)

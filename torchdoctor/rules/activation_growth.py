@@ -31,7 +31,7 @@ def activation_growth(evidence: Evidence) -> Iterator[Fault]:
     if not repeats or evidence.first(Growth) or repeats.count * repeats.bytes_each < MIB:
         return
     sizes = iterations.tensor_bytes if iterations else [step.size for step in run.steps if run.backwards] if run else ()
-    if len(sizes) > 1 and sizes[-1] == sizes[-2]:
+    if (len(sizes) > 1 and sizes[-1] == sizes[-2]) or (iterations and iterations.is_steady):
         yield Fault(
             f"no leak: each repeat saves {format_size(repeats.bytes_each)} of activations for backward",
             at=repeats.at,

@@ -57,7 +57,9 @@ class Learning:
             return random_projection([output, *(t for t in kept if t.numel() == 1)]) if own is None else own
 
         with tracer.watching(self.flow):
-            subject.step(inputs, seed, loss_of).backward()
+            step = subject.step(inputs, seed, loss_of)
+        with subject.lightly():
+            step.backward()
         for name, parameter in parameters.items():
             self.note(layers.owner_of(subject.model, name), parameter)
 

@@ -44,7 +44,7 @@ def training(subject: Subject) -> Iterator[Observation]:
         loop.run(subject.options.steps, f"training on {subject.device}", is_brief)
     finally:
         if loop.tensor_bytes:
-            channel.send(Iterations(tuple(loop.tensor_bytes), tuple(loop.process_bytes)))
+            channel.send(Iterations(tuple(loop.tensor_bytes), tuple(loop.process_bytes), loop.is_steady))
     yield from (grown := loop.growth())
     if any(getattr(seen, "nodes_per_step", 0) for seen in grown):
         forward_only = _Loop(subject, backward=False)  # backward frees most of a kept graph, and so hides its cost
@@ -71,6 +71,7 @@ class _Loop:
         self._origins, self._census = NodeOrigins(), growth.Census(subject.files)
         self.tensor_bytes: list[int] = []
         self.process_bytes: list[int] = []
+        self.is_steady = False
 
     def run(self, steps: int, stage: str, is_brief: bool = False) -> None:
         """If brief, it ends early at a step that the next could only repeat."""
@@ -88,6 +89,7 @@ class _Loop:
                 self._census.take(growth.variables_of(model), [model])
                 may_differ = branching.has_read or self._origins.carried or has_drawn_since(number)
                 if is_brief and not may_differ and before == (ledger.bytes, growth.outline(model)):
+                    self.is_steady = True
                     break
 
     def growth(self) -> list[Observation]:
@@ -102,7 +104,8 @@ class _Loop:
         if self._backward:
             with _reporting_failures(subject, "backward"):
                 try:
-                    step.backward(keep_outputs=False)
+                    with subject.lightly():
+                        step.backward(keep_outputs=False)
                 except RuntimeError as error:
                     self._explain(error, step.loss, names)
                     raise

@@ -13,7 +13,7 @@ from torchdoctor.records.job import Options, Recipe
 from torchdoctor.records.numerics import NonFiniteInput
 from torchdoctor.worker import compat
 from torchdoctor.worker.devices import violations
-from torchdoctor.worker.devices.machine import HOST
+from torchdoctor.worker.devices.machine import HOST, machine
 from torchdoctor.worker.subject import axes, capacity
 from torchdoctor.worker.subject.inputs import Inputs
 from torchdoctor.worker.subject.snapshot import WORTH_COPYING, Snapshot
@@ -132,7 +132,7 @@ class Subject:
 
     def lightly(self) -> contextlib.AbstractContextManager[None]:
         """For a pass whose operators no observer needs. A busy model on the CPU then runs with only its calls seen."""
-        is_safe = self.recipe.fits and not self.recipe.heavy and self.device == HOST  # no blanks, and no pretence
+        is_safe = self.recipe.fits and not self.recipe.heavy and machine.kind == HOST  # no blanks, and no pretence
         return compat.modes_removed() if self.recipe.busy and is_safe else contextlib.nullcontext()
 
     def forward(self, inputs: Inputs | None = None) -> Any:
