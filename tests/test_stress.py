@@ -11,6 +11,7 @@ from command import COMMAND, FIXTURES, ROOT, torchdoctor, write_files
 
 from torchdoctor import system
 
+pytestmark = pytest.mark.lengthy
 RESUMING = (FIXTURES / "run" / "resume-differs" / "mended.py").read_text(encoding="utf-8")
 on_linux = pytest.mark.skipif(not system.CAN_FORK, reason="the resume test needs a fork")
 # It has enough operators for the probes to spare their passes.
@@ -51,7 +52,6 @@ def report_of(*arguments, cwd):
     ],
     ids=["sound", "by chance", "by count", "leak", "mixing", "edge"],
 )
-@pytest.mark.lengthy
 def test_a_busy_model_is_spared_only_the_steps_that_could_not_differ(line, rules, steps, tmp_path):
     write_files(tmp_path, {"model.py": BUSY.format(line)})
     report = report_of("check", "model.py", "--device", "cuda", cwd=tmp_path)
@@ -96,7 +96,6 @@ def test_a_kill_in_the_resume_test_proves_nothing_and_blames_nothing(victim, tmp
 
 
 @on_linux
-@pytest.mark.lengthy
 def test_a_kill_in_the_middle_of_fix_leaves_the_file_whole_and_nothing_running(tmp_path):
     source = (ROOT / "scenarios/autoencoder/bug.py").read_bytes()
     write_files(tmp_path, {"model.py": source})

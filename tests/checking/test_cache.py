@@ -82,6 +82,7 @@ def test_a_change_to_anything_that_was_read_is_seen(name, tmp_path):
     assert checked(tmp_path) == (1, False)
 
 
+@pytest.mark.lengthy
 def test_flags_variables_and_damage_are_seen_and_the_project_gains_nothing(tmp_path):
     saved(tmp_path, PROJECT)
     files = sorted(tmp_path.rglob("*"))
@@ -110,6 +111,7 @@ def test_a_save_during_a_check_and_a_new_version_of_a_package_are_seen(tmp_path)
     assert not marks.still_hold(held) and marks.changed_since([file], start)
 
 
+@pytest.mark.lengthy
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends SIGINT")
 def test_watch_answers_each_save_and_outlives_a_mistake(tmp_path):
     saved(tmp_path, PROJECT)

@@ -56,6 +56,7 @@ def test_what_means_something_else_is_refused(read, text):
         read(text)
 
 
+@pytest.mark.lengthy
 def test_a_variable_that_is_set_before_torch_is_imported_takes_effect(tmp_path):
     script = """
         import os

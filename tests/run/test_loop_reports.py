@@ -5,6 +5,7 @@ from command import FIXTURES, torchdoctor, write_files
 
 from torchdoctor import system
 
+pytestmark = pytest.mark.lengthy
 FOLDER = FIXTURES / "run"
 SLEEPY = """
     import time, torch

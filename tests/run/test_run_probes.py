@@ -62,6 +62,7 @@ def test_probes_that_fail_are_mentioned_and_fail_no_script(name, said, reports):
     assert (target.status, reports[name].findings) == ("checked", ()) and said in remarks_of(target)
 
 
+@pytest.mark.lengthy
 def test_where_there_is_no_fork_a_second_job_probes(tmp_path):
     write_files(tmp_path, {"train.py": SCRIPT.format(forward="print('forward')")})
     env = with_site(tmp_path, "import os\ndel os.fork")

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from watched import findings_in, job_for, remarks_of, reports_of
 
-pytestmark = pytest.mark.xdist_group("skipping")
+pytestmark = [pytest.mark.xdist_group("skipping"), pytest.mark.lengthy]
 HEADER = """
 import os, time, torch, types
 import torch.nn.functional as F
