@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from command import FIXTURES, torchdoctor, warm_worker, write_files
+from command import FIXTURES, torchdoctor, write_files
 
 from torchdoctor.planning import cards, judgement, timing
 from torchdoctor.records.allocations import AllocationLog, Kernel, Pass, Traced, Work
@@ -13,8 +13,6 @@ from torchdoctor.records.job import Options, Target
 from torchdoctor.records.plan import Plan
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.supervisor import depth
-from torchdoctor.supervisor.pool import Pool
-from torchdoctor.supervisor.tracing import Workers
 
 FOLDER, MIB = FIXTURES / "memplan", 1 << 20
 LINEAR, OTHERS = 8 * 4 * 1024**2, 2 * 512 * 1024  # the decoder's weights: in its blocks, and outside them
@@ -22,14 +20,6 @@ LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": 
 LLAMA |= {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 2}
 LLAMA |= {"num_hidden_layers": 16, "max_position_embeddings": 32768}
 pytestmark = pytest.mark.xdist_group("large-models")
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with warm_worker():
-        pool = Pool()
-    with pool:
-        yield Workers(pool, lambda _: None)
 
 
 @pytest.fixture(scope="module")

@@ -8,15 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from command import FIXTURES, torchdoctor, warm_worker
+from command import FIXTURES, torchdoctor
 
 from torchdoctor.planning import judgement
 from torchdoctor.records.job import Job, Options, Script, Target
 from torchdoctor.records.plan import Plan
 from torchdoctor.records.scenario import Scenario
 from torchdoctor.reporters import reasons
-from torchdoctor.supervisor.pool import Pool
-from torchdoctor.supervisor.tracing import Workers
 
 FOLDER = FIXTURES / "memplan"
 MIB = 1 << 20
@@ -26,14 +24,6 @@ pytestmark = pytest.mark.xdist_group("memplan")
 def plans(*arguments, cwd=FOLDER):
     result = torchdoctor("memplan", "--format", "json", *arguments, cwd=cwd)
     return result.status, result.json["plans"]
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with warm_worker():
-        pool = Pool()
-    with pool:
-        yield Workers(pool, lambda _: None)
 
 
 def planned(workers, job, **changes):

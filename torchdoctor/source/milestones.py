@@ -46,13 +46,11 @@ class Route:
                     self._functions[code.node.name].append(code)
                 else:
                     self.counters.update(map(syntax.last_name, ast.walk(code.node.target)))
-        nests = [nest_at(place) for place in stack]
-        self._running = {statement for nest in nests for statement in nest}
-        self.loops = [statement for nest in nests for statement in nest if isinstance(statement.node, LOOPS)]
+        self._running = [statement for place in stack for statement in nest_at(place)]
+        self.loops = [statement for statement in self._running if isinstance(statement.node, LOOPS)]
         self._opened: set[tuple[Code, bool]] = set()
         stretches = [list(map(loop.of, loop.node.body)) for loop in self.loops]
-        outside = [statement for nest in nests for statement in nest]
-        outside = outside[outside.index(self.loops[-1]) :] if self.loops else outside
+        outside = self._running[self._running.index(self.loops[-1]) :] if self.loops else self._running
         stretches.append([later for statement in outside for later in _after(statement)])
         found = (each for count, stretch in enumerate(stretches) for each in self._walk(stretch, (), count))
         kept, with_flags = (each for each in found if each.gates or each.loops_to_leave), functools.cache(_with_flags)

@@ -40,6 +40,8 @@ class Checked:
 
 
 def gather(targets: Sequence[Target], options: Options, progress: checking.Progress, is_cached: bool = True) -> Checked:
+    if not options.notes_reads:
+        return Checked(checking.gather(targets, options, progress), {})
     file = platformdirs.user_cache_path("torchdoctor", appauthor=False) / _key(targets, options)
     if is_cached and (earlier := _recalled(file)):
         progress("nothing has changed, so the last result is used (--no-cache)")

@@ -9,6 +9,7 @@ import torch
 
 from torchdoctor.worker.devices import moves, violations
 from torchdoctor.worker.devices.machine import HOST, device_of, machine
+from torchdoctor.worker.tracing.containers import map_tensors
 from torchdoctor.worker.tracing.events import Op
 from torchdoctor.worker.tracing.overhead import overhead
 from torchdoctor.worker.tracing.tracer import failed_calls
@@ -98,9 +99,9 @@ class _Widened(Op):
 
     def run(self) -> Any:
         wide = {id(tensor): tensor.float() for _, tensor in self.inputs if tensor.dtype is self._narrow}
-        args, values = (_each(part, lambda v: wide.get(id(v), v)) for part in (self.args, [*self.kwargs.values()]))
+        args, kwargs = map_tensors((self.args, self.kwargs), lambda tensor: wide.get(id(tensor), tensor))
         start = time.perf_counter()
-        result = self.operator(*args, **dict(zip(self.kwargs, values, strict=True)))
+        result = self.operator(*args, **kwargs)
         overhead.hand_back(start)
         written = {
             id(wide[id(t)]): t.resize_as_(wide[id(t)]).copy_(wide[id(t)]) for t in self.written() if id(t) in wide
@@ -111,12 +112,7 @@ class _Widened(Op):
                 return written[id(value)]
             return value.to(self._narrow) if getattr(value, "dtype", None) is torch.float32 else value
 
-        return _each(result, narrowed)
-
-
-def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Of an operator's arguments or results. pytree would take longer than a small product does."""
-    return type(value)([_each(part, change) for part in value]) if type(value) in (list, tuple) else change(value)
+        return map_tensors(result, narrowed)
 
 
 def transform(real: Any, *args: Any, **kwargs: Any) -> Any:

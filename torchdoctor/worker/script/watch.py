@@ -164,8 +164,8 @@ class Watch(Watcher):
             allowed = max(self._limit, ROLLOUT) * ROLLOUT if self._may_train or loop.step else self._limit
         if calls > allowed:
             self._end("limit")
-        is_new = not any(0 < step <= self._limit for step in forward.use.steps)
-        if self._skipping.has_begun and calls > MIN_PREDICTIONS // 2 and is_new and not forward.use.trains:
+        may_hurry = self._skipping.has_begun and calls > MIN_PREDICTIONS // 2 and not forward.use.trains
+        if may_hurry and not any(0 < step <= self._limit for step in forward.use.steps):
             self._skipping.hurry()
         self._publish_if_due()
 
